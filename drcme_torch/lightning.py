@@ -1,0 +1,97 @@
+"""Lightning support. The rest of the package does not import this module."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    WeightedRandomSampler,
+)
+
+
+class RefreshBank(Callback):
+    """Refill the head's bank from the training data, so that it matches the encoder.
+
+    That happens before each validation, at the end of an epoch without one, and at the end of
+    training, so the checkpoints saved at those times predict on their own.
+
+    Args:
+        encoder: The name of the LightningModule's encoder, a module or a method.
+        head: The name of its `DRCMELayer`.
+        loader: The rows to use, such as the training data without augmentation. By default each
+            row that the training loader can draw.
+    """
+
+    def __init__(
+        self, encoder: str = "encoder", head: str = "head", loader: Iterable[Any] | None = None
+    ) -> None:
+        self.encoder, self.head, self.loader = encoder, head, loader
+        self._filled_at: int | None = None
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._filled_at = None
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.state.fn == "fit":
+            self._refresh(trainer, module)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.checkpoint_callbacks and not trainer.enable_validation:
+            self._refresh(trainer, module)
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        # The last step's checkpoint may be saved before the end of training is announced.
+        if trainer.global_step == trainer.max_steps:
+            self._refresh(trainer, module)
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._refresh(trainer, module)
+
+    def _refresh(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._filled_at == trainer.global_step:
+            return
+        encoder, head = attrgetter(self.encoder, self.head)(module)
+        loader = _training_rows(trainer) if self.loader is None else self.loader
+        with trainer.precision_plugin.forward_context():
+            head.bank.fill(
+                lambda inputs: encoder(trainer.precision_plugin.convert_input(inputs)), loader
+            )
+        self._filled_at = trainer.global_step
+
+
+def _training_rows(trainer: Trainer) -> Iterable[Any]:
+    """Each training row once, whatever the training loader shuffles, resamples or drops."""
+    trainer.fit_loop.setup_data()  # The sanity check comes before Lightning's own call.
+    loader: Any = trainer.train_dataloader
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return loader
+    if not isinstance(loader.batch_sampler, BatchSampler):
+        return loader
+    # The sampler, not the data set, says which rows are for training: it may hold a split back.
+    sampler = loader.batch_sampler.sampler
+    if isinstance(sampler, DistributedSampler) and sampler.dataset is loader.dataset:
+        rows: Any = DistributedSampler(loader.dataset, shuffle=False)
+    elif isinstance(sampler, WeightedRandomSampler):
+        rows = sampler.weights.nonzero()[:, 0].tolist()
+    elif isinstance(sampler, RandomSampler):
+        rows = range(len(sampler.data_source))
+    else:
+        rows = (
+            sampler if isinstance(sampler, DistributedSampler) else sorted(set(map(int, sampler)))
+        )
+    return DataLoader(
+        loader.dataset,
+        loader.batch_sampler.batch_size,
+        sampler=rows,
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+        generator=torch.Generator(),
+    )

@@ -1,0 +1,144 @@
+"""The options that the functions and the layer share."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Number = float | Tensor
+
+GAMMA_UNITS = ("gamma", "k")
+RHO_UNITS = ("rho", "rho_ratio", "rho_spacing")
+SETTINGS = (*GAMMA_UNITS, *RHO_UNITS, "theta")
+NUMBERS = (*SETTINGS, "smoothing")
+DEFAULT_RHO_SPACING = 0.25
+MAX_OUTPUTS = 512
+
+_CHOICES = {
+    "norm": (2, math.inf),
+    "distance": ("euclidean", "cosine", "manhattan", "precomputed"),
+    "backend": ("closed_form", "socp"),
+    "on_empty": ("raise", "nearest"),
+}
+_CONFLICTS = (
+    GAMMA_UNITS,
+    RHO_UNITS,
+    ("num_classes", "quantile", "loss_fn"),
+    ("num_classes", "bounds"),
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to estimate. `docs/interface.md` has the table of meanings and defaults."""
+
+    gamma: Number | None = None
+    k: Number | None = None
+    rho: Number | None = None
+    rho_ratio: Number | None = None
+    rho_spacing: Number | None = None
+    theta: Number | None = None
+    num_classes: int | None = None
+    quantile: float | Sequence[float] | None = None
+    loss_fn: Callable[[Tensor, Tensor], Tensor] | None = None
+    bounds: Sequence[float] | None = None
+    norm: float = 2
+    distance: str | Callable[[Tensor, Tensor], Tensor] = "euclidean"
+    backend: str = "closed_form"
+    smoothing: Number | None = None
+    on_empty: str = "raise"
+
+    @property
+    def rho_unit(self) -> str:
+        """The name of the option that gives rho."""
+        if self.rho is not None:
+            return "rho"
+        return "rho_spacing" if self.rho_ratio is None else "rho_ratio"
+
+    @property
+    def rho_value(self) -> Number:
+        """Rho, in that unit."""
+        value = getattr(self, self.rho_unit)
+        return DEFAULT_RHO_SPACING if value is None else value
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """The quantile levels, if any."""
+        if self.quantile is None:
+            return ()
+        return tuple(map(float, self.quantile)) if self.level_shape else (float(self.quantile),)  # type: ignore[arg-type]
+
+    @property
+    def level_shape(self) -> tuple[int, ...]:
+        """The dimension that a sequence of levels adds to the estimate."""
+        if isinstance(self.quantile, (list, tuple)):
+            return (len(self.quantile),)
+        return tuple(getattr(self.quantile, "shape", ()))
+
+    def check(self) -> None:
+        """Raise a `ValueError` for a bad value, or a combination without a meaning."""
+        for group in _CONFLICTS:
+            given = [name for name in group if getattr(self, name) is not None]
+            if len(given) > 1:
+                raise ValueError(f"got both {given[0]} and {given[1]}: give only one of them")
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if value not in choices and not (name == "distance" and callable(value)):
+                raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+        for name in NUMBERS:
+            if getattr(self, name) is not None:
+                _check_number(name, getattr(self, name))
+        if self.gamma is not None and self.rho_unit == "rho_spacing":
+            raise ValueError("gamma needs rho or rho_ratio: rho_spacing works only with k")
+        self._check_loss()
+
+    def check_outputs(self, outputs: int) -> None:
+        """Raise a `ValueError` unless targets with this many columns suit the options."""
+        if not 1 <= outputs <= MAX_OUTPUTS:
+            raise ValueError(f"targets must have 1 to {MAX_OUTPUTS} columns, got {outputs}")
+        for name in ("quantile", "loss_fn", "bounds"):
+            if outputs > 1 and getattr(self, name) is not None:
+                raise ValueError(
+                    f"{name} needs scalar targets, got vectors of {outputs}: "
+                    "estimate each column on its own"
+                )
+
+    def _check_loss(self) -> None:
+        if self.num_classes is not None:
+            check_count("num_classes", self.num_classes)
+        if self.quantile is not None and not (self.levels and all(0 < q < 1 for q in self.levels)):
+            raise ValueError(f"quantile must lie strictly between 0 and 1, got {self.quantile}")
+        if self.loss_fn is not None and not callable(self.loss_fn):
+            raise ValueError(f"loss_fn must be a callable of (y, beta), got {self.loss_fn!r}")
+        if self.bounds is not None and not (
+            len(self.bounds) == 2 and self.bounds[0] < self.bounds[1]
+        ):
+            raise ValueError(f"bounds must be (a, b) with a < b, got {self.bounds}")
+        for name in ("num_classes", "loss_fn"):
+            if self.backend == "socp" and getattr(self, name) is not None:
+                raise ValueError(f"backend='socp' cannot take {name}: use backend='closed_form'")
+
+
+def check_count(name: str, value: Any) -> None:
+    """Raise a `ValueError` unless `value` is a positive integer."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}")
+
+
+def _check_number(name: str, value: Any) -> None:
+    if not isinstance(value, (Real, Tensor)):
+        raise ValueError(f"{name} must be a number or a tensor, got {value!r}")
+    number: Any = value
+    least = 1 if name == "k" else 0
+    valid = number > 0 if name == "theta" else (number >= least) & (number < math.inf)
+    if valid is True or torch.as_tensor(valid).all():
+        return
+    rule = "positive" if name == "theta" else f"finite and at least {least}"
+    if isinstance(value, Tensor) and value.numel() > 1:
+        row = int((~valid).flatten().nonzero()[0])
+        raise ValueError(f"{name} must be {rule}, got {value.flatten()[row].item()} in row {row}")
+    raise ValueError(f"{name} must be {rule}, got {torch.as_tensor(value).item():g}")

@@ -1,0 +1,55 @@
+"""Find each query's nearest rows without gradients, then measure them with gradients."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..request import Request
+from . import blocks
+from .scan import FAR, ScannedDistances, scan
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The nearest usable rows of each query, nearest first, padded at distance FAR."""
+
+    distances: Tensor  # (Q, M), float64
+    indices: Tensor  # (Q, M)
+    beyond: Tensor  # (Q, 1): no other usable row is nearer than this
+
+
+def nearest(request: Request, width: int) -> Neighbours:
+    """The `width` nearest rows. Their distances carry gradients to the queries and keys."""
+    width = min(width, request.rows)
+    if _scannable(request):
+        assert request.keys is not None
+        unit = request.options.distance == "cosine"
+        points = blocks.placed(request.points, request).contiguous()
+        keys = request.keys.squeeze(0).contiguous()
+        tags = None if request.key_tags is None else request.key_tags[0]
+        distances, indices = scan(points, keys, width, unit, request.mask, tags, request.query_tags)
+        beyond = distances[:, -1:]
+        if points.requires_grad or keys.requires_grad:
+            distances = ScannedDistances.apply(points, keys, distances, indices, unit)
+    else:
+        with torch.autocast(request.points.device.type, enabled=False):
+            distances, indices, beyond = blocks.search(request, width)
+    if width == request.rows:
+        beyond = torch.full_like(beyond, FAR)
+    return Neighbours(distances, indices, beyond)
+
+
+def numbers_per_row(request: Request) -> int:
+    """How many numbers the search holds for each row that it finds."""
+    gathers_keys = not _scannable(request) and request.keys is not None
+    return request.points.shape[1] if gathers_keys else 1
+
+
+def _scannable(request: Request) -> bool:
+    return (
+        request.points.is_cpu
+        and request.options.distance in ("euclidean", "cosine")
+        and request.keys is not None
+        and len(request.keys) == 1
+    )

@@ -1,0 +1,52 @@
+"""Choose the solver for a local regression problem."""
+
+import torch
+from torch import Tensor
+
+from ..neighbourhood import Problem
+from ..options import Options
+from . import convex, losses, scalar, vector
+from .optimum import Optimum
+
+
+def for_each_level(problem: Problem, options: Options) -> Problem:
+    """The problem with each query repeated for each quantile level."""
+    count = len(options.levels)
+    if count < 2:
+        return problem
+    return Problem(*(tensor.repeat_interleave(count, 0) for tensor in vars(problem).values()))
+
+
+def minimise(problem: Problem, options: Options) -> Optimum:
+    """Solve a problem that has been through `for_each_level`."""
+    if options.backend == "socp":
+        from . import socp  # cvxpy takes seconds to import.
+
+        optimum = Optimum(
+            socp.minimise(problem, options), lambda: _exact(problem, options).worst_case()
+        )
+    else:
+        optimum = _exact(problem, options)
+    if len(options.levels) < 2:
+        return optimum
+    return optimum._replace(estimate=_uncrossed(optimum.estimate, options))
+
+
+def _exact(problem: Problem, options: Options) -> Optimum:
+    if problem.targets.ndim == 3:
+        return vector.minimise(problem, options.norm)
+    if options.loss_fn is not None:
+        return convex.minimise(problem, options)
+    low, high = losses.ends(problem, options)
+    levels = (
+        losses.row_levels(low, options)
+        if options.levels
+        else low.new_full((len(low),), scalar.SQUARED)
+    )
+    return scalar.minimise(low, high, problem.lo, problem.hi, levels)
+
+
+def _uncrossed(estimates: Tensor, options: Options) -> Tensor:
+    """Each level has its own worst case, so minimisers can cross: put them in the levels' order."""
+    ranks = torch.tensor(options.levels, device=estimates.device).argsort().argsort()
+    return estimates.view(-1, len(ranks)).sort(dim=1, stable=True).values[:, ranks].flatten()

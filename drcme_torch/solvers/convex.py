@@ -1,0 +1,125 @@
+"""Any convex scalar loss: batched golden-section search (Algorithm 1), then one exact last step.
+
+The search ends on a narrow bracket. The worst cases at its two ends say whether the minimum is a
+kink or a smooth point, and the matching formula gives the last digits and the gradient.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..first_order import WithoutSecondDerivative
+from ..neighbourhood import Problem
+from ..options import Options
+from . import losses
+from .adversary import admitted
+from .optimum import Optimum, mixed
+
+GOLDEN = (math.sqrt(5) - 1) / 2
+MAX_DOUBLINGS, MAX_STEPS = 60, 150
+# The search stops while differences of the risk are still far above its rounding.
+RESOLUTION, ROUNDING = 1e-11, 4e-15
+
+Risk = Callable[[Tensor], Tensor]
+
+
+def minimise(problem: Problem, options: Options) -> Optimum:
+    """Minimise the risk under `options.loss_fn`; of several minimisers, the lowest."""
+    # Padding takes the nearest row's target, where the loss is sure to be defined.
+    used = problem.hi > 0
+    targets = problem.targets.where(used, problem.targets[:, :1])
+    problem = Problem(targets, problem.radii * used, problem.lo, problem.hi)
+    low, high = losses.ends(problem, options)
+    with torch.no_grad():
+
+        def risk(beta: Tensor) -> Tensor:
+            return losses.risk(problem, beta, options)
+
+        bracket = _narrowed(risk, *_bracketed(risk, low.amin(1), high.amax(1), options))
+    return _last_step(problem, torch.stack(bracket, 1), options)
+
+
+def _bracketed(risk: Risk, left: Tensor, right: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    if options.bounds is not None:
+        return torch.full_like(left, options.bounds[0]), torch.full_like(left, options.bounds[1])
+    middle = (left + right) / 2
+    margin = torch.where(right > left, right - left, middle.abs().where(middle != 0, 1)) / 64
+    inner = risk(middle)
+    for _ in range(MAX_DOUBLINGS):
+        open_left, open_right = risk(left - margin) <= inner, risk(right + margin) < inner
+        if not (open_left | open_right).any():
+            return left - margin, right + margin
+        left, right = left - margin * open_left, right + margin * open_right
+        margin = margin * (1 + (open_left | open_right))
+    raise ValueError("loss_fn has no lowest minimiser in beta: check the loss, or give bounds")
+
+
+def _narrowed(risk: Risk, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    points = torch.stack([left, right.lerp(left, GOLDEN), left.lerp(right, GOLDEN), right])
+    state = torch.stack([points, torch.stack([risk(point) for point in points])], 1)
+    finest = 1e-13 * (left.abs() + right.abs())
+    for _ in range(MAX_STEPS):
+        (a, _, _, d), values = state.unbind(1)
+        size = values.abs().amax(0)
+        active = (values.amax(0) - values.amin(0) > RESOLUTION * size) & (d - a > finest)
+        if not active.any():
+            break
+        go_left = values[1] <= values[2] + ROUNDING * size
+        kept = torch.where(go_left, state[[0, 1, 1, 2]], state[[1, 2, 2, 3]])
+        point = torch.where(go_left, kept[3, 0], kept[0, 0])
+        point = point.lerp(torch.where(go_left, kept[0, 0], kept[3, 0]), GOLDEN)
+        fresh = torch.stack([point, risk(point)])
+        kept[1], kept[2] = fresh.where(go_left, kept[1]), kept[2].where(go_left, fresh)
+        state = kept.where(active, state)
+    return state[0, 0], state[3, 0]
+
+
+def _last_step(problem: Problem, bracket: Tensor, options: Options) -> Optimum:
+    """Solve, from the worst cases at the bracket's (Q, 2) ends, the condition that holds in it."""
+    low, high = (end[:, None].expand(-1, 2, -1) for end in losses.ends(problem, options))
+    lo, hi = (bound[:, None].expand_as(low) for bound in (problem.lo, problem.hi))
+    with torch.no_grad():
+        at_low, at_high = (
+            losses.scalar_loss(end, bracket[..., None], options) for end in (low, high)
+        )
+        is_high = at_high >= at_low
+        flat = (tensor.flatten(0, 1) for tensor in (at_high.maximum(at_low), lo, hi))
+        is_admitted = admitted(*flat).view_as(low)
+    weights, targets = hi.where(is_admitted, lo), high.where(is_high, low)
+    weights = weights / weights.sum(2, keepdim=True)
+
+    values = (weights * losses.scalar_loss(targets, bracket[..., None], options)).sum(2)
+    slopes, curvatures = _derivatives(targets, bracket, options)
+    slopes, curvatures = (weights * slopes).sum(2), (weights.detach() * curvatures).sum(2)
+    (left, right), (falling, rising) = bracket.unbind(1), slopes.unbind(1)
+    bend, width = (rising - falling).detach(), right - left
+    on_kink = bend > 4 * width * curvatures.amax(1)
+    safe_bend, curvature = bend.where(bend > 0, 1), curvatures.mean(1)
+    mix = (rising.detach() / safe_bend).clamp(0, 1).where(bend > 0, 0.5)
+
+    crossing = left + (values[:, 0] - values[:, 1] + rising.detach() * width) / safe_bend
+    root = (left + right) / 2 - slopes.mean(1) / curvature.where(curvature > 0, torch.inf)
+    step = crossing.where(on_kink, root)
+    estimate = step.detach().clamp(left, right)
+    if options.bounds is not None:
+        at_least = (left == options.bounds[0]) & (falling > 0)
+        at_most = (right == options.bounds[1]) & (rising < 0)
+        estimate = left.where(at_least, right.where(at_most, estimate))
+        step = step * ~(at_least | at_most)
+    estimate = estimate + WithoutSecondDerivative.apply(step - step.detach())
+    shares = torch.stack([mix, 1 - mix], 1)[..., None]
+    return Optimum(estimate, lambda: mixed(shares * weights.detach(), is_high))
+
+
+def _derivatives(targets: Tensor, bracket: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """The loss's first derivative in beta, itself differentiable, and its second."""
+    differentiable = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        beta = bracket[..., None].expand_as(targets).clone().requires_grad_()
+        total = losses.scalar_loss(targets.clone(), beta, options).sum()
+        (slopes,) = torch.autograd.grad(total, beta, create_graph=True)
+        # The term in beta keeps a piecewise linear loss, whose slope is constant, in the graph.
+        (curvatures,) = torch.autograd.grad((slopes + 0 * beta).sum(), beta, retain_graph=True)
+    return slopes if differentiable else slopes.detach(), curvatures

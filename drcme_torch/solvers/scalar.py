@@ -1,0 +1,196 @@
+"""The exact solver for a scalar target with squared or quantile loss.
+
+Less beta^2 for squared loss, the risk is convex and piecewise linear, and the worst case at any
+beta is one of its pieces: a cut. Keep one cut on each side of the minimum, and step to the minimum
+of their maximum. This ends after a few cuts, and the last two give the gradient.
+"""
+
+from typing import Any
+
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from ..first_order import refuse_second_derivative
+from ..kernels import compiled, launch
+from .adversary import admit, rows_in_reach
+from .optimum import Optimum, mixed
+
+SQUARED = 0.0  # In place of a quantile level.
+# A cut records two bits for each row.
+ADMITTED, HIGH = 1, 2
+# A slope this close to 0 is flat, so that the lowest of several quantiles is found.
+FLAT = 1e-12
+
+
+def minimise(low: Tensor, high: Tensor, lo: Tensor, hi: Tensor, levels: Tensor) -> Optimum:
+    """Minimise the risk of targets that range from `low` to `high`, at each query's level."""
+    inputs = [tensor.contiguous() for tensor in (low, high, lo, hi, levels)]
+    queries, rows = low.shape
+    estimate, mix = low.new_empty(queries), low.new_empty(queries)
+    cuts = low.new_zeros(queries, 3, rows, dtype=torch.int8)
+    scratch = low.new_empty(queries, rows)
+    launch(_minimise, queries, *inputs, estimate, mix, cuts, scratch, work=30 * low.numel())
+
+    def worst_case() -> tuple[Tensor, Tensor]:
+        weights = hi.detach()[:, None].where(cuts[:, :2] & ADMITTED > 0, lo.detach()[:, None])
+        shares = torch.stack([mix, 1 - mix], 1)[..., None]
+        return mixed(shares * weights / weights.sum(2, keepdim=True), cuts[:, :2] & HIGH > 0)
+
+    if any(tensor.requires_grad for tensor in inputs):
+        estimate = _Minimiser.apply(*inputs, estimate, mix, cuts)
+    return Optimum(estimate, worst_case)
+
+
+class _Minimiser(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return tensors[5].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        saved = ctx.saved_tensors
+        grads = grad.new_zeros(4, *saved[0].shape)
+        launch(_differentiate, len(grad), *saved, grad.contiguous(), grads, work=2 * grads.numel())
+        return *grads, None, None, None, None
+
+
+@compiled
+def _piece(end: float, is_high: bool, level: float) -> tuple[float, float]:
+    """Slope and intercept in beta of the loss at one end of a row, less beta^2."""
+    if level == SQUARED:
+        return -2 * end, end * end
+    slope = -level if is_high else 1 - level
+    return slope, -slope * end
+
+
+@compiled
+def _line(
+    low: ndarray, high: ndarray, lo: ndarray, hi: ndarray, level: float, origin: float, cut: ndarray
+) -> tuple[float, float, float]:
+    """A cut's slope, its intercept at `origin`, and its total weight."""
+    slope = intercept = mass = 0.0
+    for i in range(len(cut)):
+        is_high = cut[i] & HIGH > 0
+        below, above, least, most = low[i], high[i], lo[i], hi[i]
+        weight = most if cut[i] & ADMITTED else least
+        row_slope, row_intercept = _piece((above if is_high else below) - origin, is_high, level)
+        slope += weight * row_slope
+        intercept += weight * row_intercept
+        mass += weight
+    return slope / mass, intercept / mass, mass
+
+
+@compiled
+def _cut(
+    low: ndarray,
+    high: ndarray,
+    lo: ndarray,
+    hi: ndarray,
+    level: float,
+    beta: float,
+    cut: ndarray,
+    losses: ndarray,
+) -> None:
+    """Record the worst case at `beta`."""
+    for i in range(len(cut)):
+        up, down = high[i] - beta, beta - low[i]
+        if level == SQUARED:
+            losses[i] = max(up, down) ** 2
+        else:
+            up, down = level * up, (1 - level) * down
+            losses[i] = max(up, down)
+        cut[i] = HIGH if up >= down else 0
+    threshold = admit(losses, lo, hi, len(cut))[0]
+    for i in range(len(cut)):
+        cut[i] |= ADMITTED if losses[i] >= threshold else 0
+
+
+@compiled
+def _minimise(
+    start: int,
+    stop: int,
+    lows: ndarray,
+    highs: ndarray,
+    los: ndarray,
+    his: ndarray,
+    levels: ndarray,
+    estimates: ndarray,
+    mixes: ndarray,
+    cuts: ndarray,
+    scratch: ndarray,
+) -> None:
+    for q in range(start, stop):
+        low, high, lo, hi, level = lows[q], highs[q], los[q], his[q], levels[q]
+        count, losses = rows_in_reach(hi), scratch[start]
+        left_cut, right_cut, cut = cuts[q, 0, :count], cuts[q, 1, :count], cuts[q, 2, :count]
+        origin, least, most = (low[0] + high[0]) / 2, low[0], high[0]
+        for i in range(count):
+            least, most = min(least, low[i]), max(most, high[i])
+        margin = max(most - least, abs(origin) * 1e-9, 1e-150)
+        left, right = least - origin - margin, most - origin + margin
+        _cut(low, high, lo, hi, level, origin + left, left_cut, losses)
+        _cut(low, high, lo, hi, level, origin + right, right_cut, losses)
+        left_slope, left_intercept, _ = _line(low, high, lo, hi, level, origin, left_cut)
+        right_slope, right_intercept, _ = _line(low, high, lo, hi, level, origin, right_cut)
+
+        curvature = 2.0 if level == SQUARED else 0.0
+        while True:
+            bend = right_slope - left_slope
+            if not bend > 0:
+                beta, mix = -left_slope / 2, 0.5
+                break
+            beta = (left_intercept - right_intercept) / bend
+            mix = (right_slope + curvature * beta) / bend
+            if level == SQUARED and not 0 < mix < 1:
+                beta = -(left_slope if mix >= 1 else right_slope) / 2
+            if not left < beta < right:
+                break
+            _cut(low, high, lo, hi, level, origin + beta, cut, losses)
+            slope, intercept, _ = _line(low, high, lo, hi, level, origin, cut)
+            if slope + curvature * beta < (0 if level == SQUARED else -FLAT):
+                left, left_slope, left_intercept, kept = beta, slope, intercept, left_cut
+            else:
+                right, right_slope, right_intercept, kept = beta, slope, intercept, right_cut
+            for i in range(count):
+                kept[i] = cut[i]
+        estimates[q] = min(max(origin + min(max(beta, left), right), least), most)
+        mixes[q] = min(max(mix, 0.0), 1.0)
+
+
+@compiled
+def _differentiate(
+    start: int,
+    stop: int,
+    lows: ndarray,
+    highs: ndarray,
+    los: ndarray,
+    his: ndarray,
+    levels: ndarray,
+    estimates: ndarray,
+    mixes: ndarray,
+    cuts: ndarray,
+    grad: ndarray,
+    grads: ndarray,
+) -> None:
+    for q in range(start, stop):
+        low, high, lo, hi, level = lows[q], highs[q], los[q], his[q], levels[q]
+        count, beta, mix = rows_in_reach(hi), estimates[q], mixes[q]
+        left = _line(low, high, lo, hi, level, beta, cuts[q, 0, :count])
+        right = _line(low, high, lo, hi, level, beta, cuts[q, 1, :count])
+        bend = right[0] - left[0]
+        on_kink = level != SQUARED or (0 < mix < 1 and bend > 0)
+        for side in range(2):
+            _, risk, mass = right if side else left
+            # On a kink the two cuts' risks stay equal; elsewhere beta is the worst case's mean.
+            share = (1 - 2 * side) / bend if on_kink else (1 - mix if side else mix)
+            scale = grad[q] * share / mass
+            for i in range(count):
+                is_high, is_admitted = cuts[q, side, i] & HIGH > 0, cuts[q, side, i] & ADMITTED > 0
+                offset = (high[i] if is_high else low[i]) - beta
+                slope, loss = _piece(offset, is_high, level)
+                weight = hi[i] if is_admitted else lo[i]
+                grads[1 if is_high else 0, q, i] += scale * weight * (-slope if on_kink else 1.0)
+                grads[3 if is_admitted else 2, q, i] += scale * (loss - risk if on_kink else offset)
