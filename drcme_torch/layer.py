@@ -314,7 +314,7 @@ class DRCMELayer(nn.Module):
         if ranks.active(self.bank.distributed):
             batch = [ranks.whole_batch(tensor) for tensor in batch]
         embeddings, targets = batch[:2]
-        tags = torch.arange(len(targets), device=targets.device) if tags is None else batch[2]
+        tags = None if tags is None else batch[2]
         if checks.all_finite(embeddings):
             with torch.autocast(embeddings.device.type, enabled=False):
                 loss = self.batch_loss(embeddings, targets, tags, options)

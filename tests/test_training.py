@@ -1,0 +1,243 @@
+"""`head.loss` in `train()`: ordinary batches, invariances, and what it teaches."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from drcme_torch import DRCMELayer, drcme
+
+HEADS = {
+    "classes": {"num_classes": 4},
+    "many classes": {"num_classes": 500},
+    "learnt rho": {"num_classes": 4, "learn": ["rho"]},
+    "scalar": {},
+    "vector": {"out_features": 3},
+    "quantiles": {"quantile": [0.2, 0.8]},
+    "large k": {"k": 50},
+    "small gamma": {"gamma": 1e-3, "rho": 1e-4, "theta": 1, "learn": ["rho", "gamma", "theta"]},
+    "cosine": {"num_classes": 4, "distance": "cosine"},
+    "manhattan": {"num_classes": 4, "distance": "manhattan"},
+    "callable": {"num_classes": 4, "distance": torch.cdist},
+    "given width": {"num_classes": 4, "smoothing": 0.5},
+    "hard": {"smoothing": 0},
+}
+SCALE_FREE = ["classes", "learnt rho", "scalar", "vector", "quantiles", "cosine", "manhattan"]
+
+
+def batch_for(name, rows=40, dtype=torch.float32):
+    options = HEADS[name]
+    targets = torch.randn(rows, 3, dtype=dtype)
+    if "num_classes" in options:
+        targets = torch.arange(rows) % options["num_classes"]
+    elif "out_features" not in options:
+        targets = targets[:, 0]
+    return DRCMELayer(6, **options), torch.randn(rows, 6, dtype=dtype), targets
+
+
+def loss_and_gradient(head, embeddings, targets, **tags):
+    embeddings = embeddings.clone().requires_grad_()
+    loss = head.loss(embeddings, targets, **tags)
+    loss.backward()
+    return loss.detach(), embeddings.grad
+
+
+def fit(parameters, loss_of, steps, rate):
+    optimiser = torch.optim.Adam(parameters, rate)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.01, steps)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        loss_of().backward()
+        optimiser.step()
+        schedule.step()
+
+
+@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("rows", [0, 1, 2, 3, 5, 40])
+@pytest.mark.parametrize("layout", ["random", "identical", "zero", "duplicates", "equidistant"])
+def test_ordinary_batches_give_finite_gradients(name, rows, layout):
+    head, embeddings, targets = batch_for(name, rows)
+    embeddings = {
+        "random": embeddings,
+        "identical": embeddings[:1].repeat(rows, 1),
+        "zero": 0 * embeddings,
+        "duplicates": embeddings[torch.arange(rows) // 2],
+        "equidistant": torch.eye(6)[torch.arange(rows) % 6],
+    }[layout]
+    for shift in range(2):  # The second batch meets whatever the first left behind.
+        loss, gradient = loss_and_gradient(head, embeddings + shift, targets)
+        assert loss.isfinite() and gradient.isfinite().all()
+        assert all(parameter.grad.isfinite() for parameter in head.parameters())
+
+
+def test_equal_targets_have_no_loss():
+    loss, gradient = loss_and_gradient(DRCMELayer(6), torch.randn(20, 6), torch.full((20,), 3.0))
+    assert loss < 1e-6 and gradient.abs().max() < 1e-6
+
+
+def test_nothing_to_score_is_a_zero_with_a_gradient():
+    head = DRCMELayer(6, num_classes=10)
+    for _ in range(2):
+        loss, gradient = loss_and_gradient(head, torch.randn(10, 6), torch.arange(10))
+        assert loss == 0 and not gradient.any()
+
+
+@pytest.mark.parametrize("name", ["classes", "many classes", "scalar"])
+def test_an_overflow_gives_a_non_finite_loss_and_no_lasting_harm(name):
+    head, embeddings, targets = batch_for(name)
+    broken = embeddings.index_fill(0, torch.tensor(3), math.inf)
+    assert not head.loss(broken, targets).isfinite()
+    assert head.loss(embeddings, targets).isfinite()
+
+
+@pytest.mark.parametrize("name", SCALE_FREE)
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_scale_and_row_order_do_not_matter(name, scale):
+    head, embeddings, targets = batch_for(name)
+    expected, order = head.loss(embeddings, targets), torch.randperm(len(targets))
+    scaled_targets = targets / scale if targets.is_floating_point() else targets
+    actual = head.loss(scale * embeddings[order], scaled_targets[order])
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
+
+
+def test_a_large_offset_does_not_matter():
+    head, embeddings, targets = batch_for("scalar")
+    embeddings, targets = embeddings + 1e4, targets + 1e4
+    expected = head.loss(embeddings - 1e4, targets - 1e4)
+    torch.testing.assert_close(head.loss(embeddings, targets), expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("name", ["classes", "learnt rho", "scalar", "cosine"])
+def test_the_gradient_is_the_true_one(name):
+    head, embeddings, targets = batch_for(name, 16, torch.float64)
+    assert torch.autograd.gradcheck(
+        lambda points: head.loss(points, targets), embeddings.requires_grad_(), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["classes", "many classes", "scalar"])
+def test_the_bank_and_the_random_state_are_left_alone(name):
+    head, embeddings, targets = batch_for(name)
+    head.bank.add(embeddings, targets)
+    state, random_state = copy.deepcopy(head.state_dict()), torch.get_rng_state()
+    head.loss(embeddings + 1, targets)
+    torch.testing.assert_close(head.state_dict(), state)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_rows_with_one_id_do_not_judge_each_other():
+    head, embeddings, targets = batch_for("classes", 4)
+    twice = embeddings.repeat(2, 1), targets.repeat(2)
+    assert head.loss(*twice) > 0
+    assert head.loss(*twice, ids=torch.arange(4).repeat(2)) == 0
+
+
+def test_a_batch_with_partners_does_not_depend_on_earlier_ones():
+    head, embeddings, singles = batch_for("many classes")
+    expected = head.loss(embeddings, singles // 2)
+    head.loss(torch.randn(40, 6), singles)
+    assert head.loss(embeddings, singles // 2) == expected
+
+
+def test_a_lone_row_meets_the_latest_row_of_its_class_but_never_itself():
+    head, embeddings, classes = batch_for("many classes")
+    assert head.loss(embeddings, classes) == 0
+    assert head.loss(embeddings, classes) == 0
+    near = head.loss(embeddings + 0.01 * torch.randn(40, 6), classes, ids=classes)
+    assert head.loss(torch.randn(40, 6), classes, ids=classes) == 0
+    far = head.loss(torch.randn(40, 6), classes, ids=classes + 40)
+    assert 0 < near < far
+
+
+def test_a_class_is_recalled_however_long_ago_it_was_seen():
+    head = DRCMELayer(6, num_classes=2000)
+    for classes in torch.arange(2000).split(250):
+        head.loss(torch.randn(250, 6), classes)
+    assert head.loss(torch.randn(8, 6), torch.arange(8)) > 0
+
+
+@pytest.mark.parametrize(
+    ("classes", "rows", "wrong", "least_accuracy"),
+    [(2, 600, 0, 0.95), (10, 100, 0, 0.85), (10, 2000, 0.4, 0.95), (600, 6000, 0, 0.85)],
+)
+def test_an_encoder_learns_to_ignore_noisy_features(classes, rows, wrong, least_accuracy):
+    centres = torch.randn(classes, 12)
+
+    def draw(labels):
+        signal = centres[labels] + 0.3 * torch.randn(len(labels), 12)
+        return torch.cat([signal, 3 * torch.randn(len(labels), 12)], 1)
+
+    labels, test_labels = torch.arange(rows) % classes, torch.randint(classes, (500,))
+    inputs = draw(labels)
+    labels = labels.where(torch.rand(rows) >= wrong, torch.randint(classes, (rows,)))
+    encoder, head = nn.Linear(24, 12), DRCMELayer(12, num_classes=classes)
+
+    def loss():
+        batch = torch.randperm(rows)[:64]
+        return head.loss(encoder(inputs[batch]), labels[batch], ids=batch)
+
+    fit(encoder.parameters(), loss, steps=300, rate=0.02)
+    head.bank.add(encoder(inputs), labels)
+    answers = head.eval()(encoder(draw(test_labels))).argmax(1)
+    assert (answers == test_labels).float().mean() > least_accuracy
+
+
+def test_an_encoder_learns_a_regression_despite_huge_outliers():
+    inputs = torch.randn(1500, 10)
+    truth = (2 * inputs[:, 0]).sin() + inputs[:, 1]
+    targets = truth + 1e3 * torch.randn(1500) * (torch.rand(1500) < 0.05)
+    encoder, head = nn.Linear(10, 4), DRCMELayer(4, quantile=0.5)
+
+    def loss():
+        batch = torch.randperm(1000)[:64]
+        return head.loss(encoder(inputs[batch]), targets[batch])
+
+    def error(keys):
+        estimate = drcme(keys[1000:], keys[:1000], targets[:1000], quantile=0.5)
+        return F.l1_loss(estimate, truth[1000:])
+
+    fit(encoder.parameters(), loss, steps=200, rate=0.02)
+    assert error(encoder(inputs)) < error(inputs) / 2
+
+
+@pytest.mark.parametrize("route", ["loss", "output"])
+@pytest.mark.parametrize("start", [0.02, 2.0])
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_rho_finds_the_value_that_predicts_best(route, start, scale):
+    keys, ids = torch.rand(1000, 1), torch.arange(1000)
+    targets = (6 * keys[:, 0]).sin() + torch.randn(1000) * torch.where(ids % 10 == 0, 4, 0.1)
+    keys = scale * keys
+    head = DRCMELayer(1, rho_spacing=start, learn=["rho"])
+    head.bank.add(keys, targets, ids=ids)
+
+    def loss():
+        rows = torch.randperm(1000)[:256]
+        if route == "loss":
+            return head.loss(keys[rows], targets[rows])
+        return F.l1_loss(head(keys[rows], ids=rows), targets[rows])
+
+    def error(rho):
+        exact = DRCMELayer(1, rho_spacing=rho).eval()
+        exact.bank.add(keys, targets, ids=ids)
+        return F.l1_loss(exact(keys, ids=ids), targets)
+
+    fit(head.parameters(), loss, steps=80, rate=0.15)
+    best = min(error(rho) for rho in torch.logspace(-2, 0.5, 11).tolist())
+    assert error(float(head.rho)) < 1.02 * best < error(start)
+
+
+@pytest.mark.parametrize("start", [0.03, 5.0])
+def test_rho_for_classes_settles_between_its_extremes(start):
+    labels = torch.arange(2000) % 4
+    keys = torch.randn(2000, 4) + 2 * F.one_hot(labels)
+    head = DRCMELayer(4, num_classes=4, rho_spacing=start, learn=["rho"])
+
+    def loss():
+        rows = torch.randperm(2000)[:128]
+        return head.loss(keys[rows], labels[rows])
+
+    fit(head.parameters(), loss, steps=150, rate=0.1)
+    assert 0.2 < head.rho < 2
