@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -59,6 +60,10 @@ class RefreshBank(Callback):
             return
         encoder, head = attrgetter(self.encoder, self.head)(module)
         loader = _training_rows(trainer) if self.loader is None else self.loader
+        if isinstance(trainer.strategy, DDPStrategy):
+            # Each rank has its own BatchNorm statistics, and a checkpoint keeps those of rank 0.
+            for buffer in module.buffers():
+                torch.distributed.broadcast(buffer, 0)
         with trainer.precision_plugin.forward_context():
             head.bank.fill(
                 lambda inputs: encoder(trainer.precision_plugin.convert_input(inputs)), loader

@@ -14,8 +14,8 @@ from .search import FAR, Neighbours
 # Distances that differ by float64 rounding alone are tied.
 TIE = 2.0**-48
 # With no mandatory row, soft lower weights vanish faster than the tails of rows out of reach.
-# Holding each at this share of its upper weight lets smoothing tend to the exact estimator.
-MANDATORY_FLOOR = 1e-9
+# Holding their sum at this share of the upper weights' lets smoothing tend to the exact estimator.
+MANDATORY_FLOOR = 1e-8
 # The share of the mandatory weight that the layer's own smoothing may drop.
 TRAINING_TAIL = 1e-3
 
@@ -172,7 +172,10 @@ class Neighbourhood:
         width, inside = self.width.where(soft, 1), self.gamma - self.distances
         kept = self._weighted((self.distances <= self.soft_reach.clamp_max(FAR / 2)).double())
         hi = torch.sigmoid((inside + self.rho) / width) * kept
-        lo = (torch.sigmoid((inside - self.rho) / width) * kept).clamp_min(MANDATORY_FLOOR * hi)
+        lo = torch.sigmoid((inside - self.rho) / width) * kept
+        share = lo.sum(1, keepdim=True) / hi.sum(1, keepdim=True).where(soft, 1)
+        if (share < MANDATORY_FLOOR).any():
+            lo = lo + (MANDATORY_FLOOR - share).relu() * hi
         if soft.all():
             return lo, hi
         return lo.where(soft, self.hard_membership[0]), hi.where(soft, self.hard_membership[1])
@@ -207,10 +210,10 @@ class Neighbourhood:
     def stranded(self) -> Tensor | None:
         """The queries that have no row in reach and use the nearest, or None if there are none."""
         nearest = self.distances.detach()[:, :1]
-        if self.options.gamma is None and self.gamma.max().item() < FAR / 2:
-            return None
-        if self.gamma.max() >= FAR / 2 or nearest.max() >= FAR / 2:
+        if (nearest if self.options.gamma is not None else self.gamma).max().item() >= FAR / 2:
             raise ValueError(f"queries and keys must be less than {FAR / 2:g} apart: rescale them")
+        if self.options.gamma is None:
+            return None
         stranded = nearest > self.hard_reach
         if not stranded.any():
             return None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from .table import Rows, check_alike
 
@@ -87,12 +88,11 @@ def own_share(rows: Rows) -> Rows:
 
 def own_rows_of(loader: Any, rows: Rows) -> Rows:
     """Of the rows that this rank read from `loader`, those that no other rank stands for."""
-    dataset = getattr(loader, "dataset", None)
-    if dataset is None or not hasattr(dataset, "__len__"):
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return rows
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    if not isinstance(sampler, torch.utils.data.DistributedSampler):
-        return rows
-    # The sampler deals its indices out in turn, after padding them at the end.
-    size = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    return {name: column[:size] for name, column in rows.items()}
+    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if isinstance(sampler, DistributedSampler):
+        # The sampler deals its indices out in turn, after padding them at the end.
+        size = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+        return {name: column[:size] for name, column in rows.items()}
+    return rows

@@ -1,5 +1,6 @@
 """Widen the search until it provably holds each query's reach, in bounded memory."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,7 +13,7 @@ from .request import Request
 from .search import Neighbours, nearest, numbers_per_row
 
 # Queries are taken in chunks whose local problems hold about this many numbers.
-CHUNK_NUMBERS = 2**20
+CHUNK_NUMBERS = 2**19
 GROWTH = 4
 
 Reader = Callable[[Neighbourhood], Sequence[Tensor]]
@@ -21,38 +22,49 @@ Reader = Callable[[Neighbourhood], Sequence[Tensor]]
 def traverse(request: Request, read: Reader, width: int = 0) -> Sequence[Tensor]:
     """Apply `read` to the complete neighbourhood of every query, and join its results."""
     soft = request.default_width is not None or request.options.smoothing is not None
-    width = min(width or first_width(request) * (GROWTH if soft else 1), request.rows)
-    size = max(1, _chunk_numbers(request) // _numbers_per_query(request, width))
-    if len(request) <= size:
-        return _settle(request, read, width)
-    chunks = [request.select(slice(start, start + size)) for start in range(0, len(request), size)]
-    if torch.is_grad_enabled() and len(chunks) > 2:
-        # The backward pass searches again, so that it too holds one chunk at a time.
-        return _joined(
-            [
-                checkpoint(
-                    _settle, chunk, read, width, use_reentrant=False, preserve_rng_state=False
-                )
-                for chunk in chunks
-            ]
-        )
-    return _joined([_settle(chunk, read, width) for chunk in chunks])
+    width = width or first_width(request) * (GROWTH if soft else 1)
+    budget = CHUNK_NUMBERS if request.points.is_cpu else 16 * CHUNK_NUMBERS
+    parts, positions, held = [], [], 0
+    while True:
+        cost = _numbers_per_query(request, min(width, request.rows))
+        size, left = max(1, budget // cost), []
+        for start in range(0, len(request), size):
+            chunk = request if size >= len(request) else request.select(slice(start, start + size))
+            held += cost * len(chunk)
+            # Past the budget the backward pass searches again, so that it too holds one chunk.
+            settle = _settle_twice if held > 2 * budget and torch.is_grad_enabled() else _settle
+            unsettled, columns = settle(chunk, read, width)
+            left.append(unsettled)
+            if columns:
+                parts.append(columns)
+                positions.append((chunk.position, unsettled))
+        unsettled = torch.cat(left)
+        if not unsettled.any():
+            break
+        request, width = request.select(unsettled.nonzero()[:, 0]), GROWTH * width
+    if len(parts) == 1:
+        return parts[0]
+    order = torch.cat([position[~unsettled] for position, unsettled in positions]).argsort()
+    return [column[order] for column in _joined(parts)]
 
 
-def _settle(request: Request, read: Reader, width: int) -> Sequence[Tensor]:
+def _settle(request: Request, read: Reader, width: int) -> tuple[Tensor, Sequence[Tensor]]:
+    """Which queries need a wider search, and the results of the others."""
     found = nearest(request, width)
     neighbourhood = Neighbourhood(request, found)
     unsettled = neighbourhood.unsettled()
     if not unsettled.any():
-        return read(neighbourhood)
+        return unsettled, read(neighbourhood)
     if unsettled.all():
-        return traverse(request, read, GROWTH * width)
-    done, left = (~unsettled).nonzero()[:, 0], unsettled.nonzero()[:, 0]
+        return unsettled, ()
+    done = (~unsettled).nonzero()[:, 0]
     found = Neighbours(found.distances[done], found.indices[done], found.beyond[done])
-    first = read(Neighbourhood(request.select(done), found))
-    rest = traverse(request.select(left), read, GROWTH * width)
-    order = torch.cat([done, left]).argsort()
-    return [column[order] for column in _joined([first, rest])]
+    return unsettled, read(Neighbourhood(request.select(done), found))
+
+
+_settle_twice = functools.partial(
+    checkpoint, _settle, use_reentrant=False, preserve_rng_state=False
+)
 
 
 def _joined(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
@@ -67,10 +79,6 @@ def _joined(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
 def _padded(piece: Tensor, shape: Sequence[int]) -> Tensor:
     gaps = [(0, shape[dim] - piece.shape[dim]) for dim in range(piece.ndim - 1, 0, -1)]
     return F.pad(piece, sum(gaps, ()))
-
-
-def _chunk_numbers(request: Request) -> int:
-    return CHUNK_NUMBERS if request.points.is_cpu else 16 * CHUNK_NUMBERS
 
 
 def _numbers_per_query(request: Request, width: int) -> int:

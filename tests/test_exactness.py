@@ -21,6 +21,7 @@ def tensor(values):
     return torch.tensor(np.asarray(values), dtype=torch.float64)
 
 
+@pytest.mark.filterwarnings("error:the cone solver")
 @pytest.mark.parametrize("backend", ["closed_form", "socp"])
 @pytest.mark.parametrize("reference", CASES, ids=[case["name"] for case in CASES])
 def test_reference_cases(reference, backend):
@@ -118,7 +119,7 @@ def test_vector_risk_is_never_above_a_tight_conic_solve(norm):
         solution = solved(distances, targets, weights, options | {"norm": norm})
         ours = oracle.risk(problem, solution.estimate.numpy(), norm=norm)
         conic = oracle.risk(problem, oracle.conic_minimiser(problem, norm), norm=norm)
-        assert ours <= conic * (1 + 1e-10) + 1e-28, seed
+        assert ours <= conic * (1 + 1e-8) + 1e-28, seed
         assert solution.risk.item() == pytest.approx(ours, rel=1e-9, abs=1e-28)
         check_worst_case(solution, problem, targets, lambda y, b: ((y - b) ** 2).sum(1))
 

@@ -72,6 +72,7 @@ def test_gradcheck_with_one_hot_targets(norm):
     assert torch.autograd.gradcheck(
         lambda q, keys, rho, theta: drcme(q, keys, targets, k=6, rho=rho, theta=theta, norm=norm),
         inputs,
+        eps=1e-5,  # Equal class counts put the minimum on a tie, where it has fewer digits.
     )
 
 
@@ -84,10 +85,13 @@ def test_gradcheck_of_the_risk_at_any_beta(name):
     )
 
 
+@pytest.mark.filterwarnings("error:the cone solver")
 @pytest.mark.parametrize("name", ["scalar", "quantile", "ball", "box"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.3])
 def test_socp_agrees_with_the_closed_form_in_value_and_gradient(name, smoothing):
     case = Case(name, rows=20, width=2)
+    if name == "quantile":
+        case.options = {"quantile": 0.37}  # No share of the rows equals it, so it is unique.
     results = []
     for backend in ("closed_form", "socp"):
         inputs = [leaf(value) for value in (*case.data, 1.5, 0.3, 0.8)]

@@ -1,5 +1,7 @@
 """Choose the solver for a local regression problem."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,9 @@ from ..neighbourhood import Problem
 from ..options import Options
 from . import convex, losses, scalar, vector
 from .optimum import Optimum
+
+# Where the cone solver's risk is above the least by more than this share, the exact answer stands.
+SOCP_SLACK = 1e-6
 
 
 def for_each_level(problem: Problem, options: Options) -> Problem:
@@ -19,14 +24,9 @@ def for_each_level(problem: Problem, options: Options) -> Problem:
 
 def minimise(problem: Problem, options: Options) -> Optimum:
     """Solve a problem that has been through `for_each_level`."""
-    if options.backend == "socp":
-        from . import socp  # cvxpy takes seconds to import.
-
-        optimum = Optimum(
-            socp.minimise(problem, options), lambda: _exact(problem, options).worst_case()
-        )
-    else:
-        optimum = _exact(problem, options)
+    optimum = (
+        _through_socp(problem, options) if options.backend == "socp" else _exact(problem, options)
+    )
     if len(options.levels) < 2:
         return optimum
     return optimum._replace(estimate=_uncrossed(optimum.estimate, options))
@@ -44,6 +44,22 @@ def _exact(problem: Problem, options: Options) -> Optimum:
         else low.new_full((len(low),), scalar.SQUARED)
     )
     return scalar.minimise(low, high, problem.lo, problem.hi, levels)
+
+
+def _through_socp(problem: Problem, options: Options) -> Optimum:
+    """The cone solver can fail without a word, so its risk is checked against the exact one."""
+    from . import socp  # cvxpy takes seconds to import.
+
+    estimate, exact = socp.minimise(problem, options), _exact(problem, options)
+    with torch.no_grad():
+        found, least = (losses.risk(problem, beta, options) for beta in (estimate, exact.estimate))
+        solved = (found <= least * (1 + SOCP_SLACK)) | ((least == 0) & found.isfinite())
+    if not solved.all():
+        warnings.warn(
+            "the cone solver missed a minimum; the closed form answers that query", stacklevel=1
+        )
+        estimate = estimate.where(solved.view(-1, *[1] * (estimate.ndim - 1)), exact.estimate)
+    return Optimum(estimate, exact.worst_case)
 
 
 def _uncrossed(estimates: Tensor, options: Options) -> Tensor:

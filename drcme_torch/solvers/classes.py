@@ -35,7 +35,8 @@ def log_probabilities(problem: Problem, distances: Tensor, count: int) -> Tensor
     mandatory, in_reach = class_sums(problem, count)
     shares = least_shares(mandatory, in_reach)
     votes = shares.where(shares.any(1, keepdim=True), in_reach)
-    probabilities = votes / votes.sum(1, keepdim=True) + FLOOR
+    # Hard shares are piecewise constant: their gradient is 0, but a backward pass must run.
+    probabilities = votes / votes.sum(1, keepdim=True) + (FLOOR + 0 * distances[:, :1])
 
     fixed = probabilities.detach()
     best = fixed.amax(1, keepdim=True)

@@ -92,6 +92,7 @@ def _last_step(problem: Problem, bracket: Tensor, options: Options) -> Optimum:
 
     values = (weights * losses.scalar_loss(targets, bracket[..., None], options)).sum(2)
     slopes, curvatures = _derivatives(targets, bracket, options)
+    slopes = slopes if values.requires_grad else slopes.detach()
     slopes, curvatures = (weights * slopes).sum(2), (weights.detach() * curvatures).sum(2)
     (left, right), (falling, rising) = bracket.unbind(1), slopes.unbind(1)
     bend, width = (rising - falling).detach(), right - left
@@ -102,11 +103,13 @@ def _last_step(problem: Problem, bracket: Tensor, options: Options) -> Optimum:
     crossing = left + (values[:, 0] - values[:, 1] + rising.detach() * width) / safe_bend
     root = (left + right) / 2 - slopes.mean(1) / curvature.where(curvature > 0, torch.inf)
     step = crossing.where(on_kink, root)
-    estimate = step.detach().clamp(left, right)
+    # Rounding can close the bracket just beside a smooth minimum, but not beside a kink.
+    leeway = 4 * width * ~on_kink
+    estimate = step.detach().clamp(left - leeway, right + leeway)
     if options.bounds is not None:
         at_least = (left == options.bounds[0]) & (falling > 0)
         at_most = (right == options.bounds[1]) & (rising < 0)
-        estimate = left.where(at_least, right.where(at_most, estimate))
+        estimate = left.where(at_least, right.where(at_most, estimate)).clamp(*options.bounds)
         step = step * ~(at_least | at_most)
     estimate = estimate + WithoutSecondDerivative.apply(step - step.detach())
     shares = torch.stack([mix, 1 - mix], 1)[..., None]
@@ -115,11 +118,10 @@ def _last_step(problem: Problem, bracket: Tensor, options: Options) -> Optimum:
 
 def _derivatives(targets: Tensor, bracket: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """The loss's first derivative in beta, itself differentiable, and its second."""
-    differentiable = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
         beta = bracket[..., None].expand_as(targets).clone().requires_grad_()
         total = losses.scalar_loss(targets.clone(), beta, options).sum()
         (slopes,) = torch.autograd.grad(total, beta, create_graph=True)
         # The term in beta keeps a piecewise linear loss, whose slope is constant, in the graph.
         (curvatures,) = torch.autograd.grad((slopes + 0 * beta).sum(), beta, retain_graph=True)
-    return slopes if differentiable else slopes.detach(), curvatures
+    return slopes, curvatures

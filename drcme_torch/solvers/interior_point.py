@@ -18,16 +18,16 @@ from numpy import ndarray
 from ..kernels import compiled
 from .adversary import admit, rows_in_reach
 
-# Both are shares of the risk. The first is aimed at; an answer above the second is refused.
+# On a least risk of 1/4 to 1. The first is aimed at; an answer above the second is refused.
 AIMED_GAP, ACCEPTED_GAP = 1e-13, 1e-9
-MAX_STEPS = 200
+MAX_STEPS = 100
 SMOOTHING = 0.1  # As a share of the gap.
 
 # The rows of the workspace that hold a number for each row of the problem. `taken` and `spared`
 # are the duals of `under` and `over`: the optional weight that the worst case uses and leaves.
 RADIUS, LO, HI, SPAN, LOSS, WEIGHT, OVER, UNDER, TAKEN, SPARED = range(10)
-SHARE, DAMPING, FREE_OVER, FREE_TAKEN, D_OVER, D_UNDER, D_TAKEN, D_SPARED = range(10, 18)
-ROW_FIELDS = 18
+SHARE, DAMPING, GIVE, FREE_OVER, FREE_TAKEN, D_OVER, D_UNDER, D_TAKEN, D_SPARED = range(10, 19)
+ROW_FIELDS = 19
 # Those that hold a vector for each row.
 TARGET, LENGTH, SLOPE = range(3)
 # Those below the Newton matrix.
@@ -44,15 +44,18 @@ def minimise(
     hi: ndarray,
     block: int,
     estimates: ndarray,
-    weights: ndarray,
+    states: ndarray,
     leans: ndarray,
-    sides: ndarray,
     summaries: ndarray,
     all_rows: ndarray,
     all_vectors: ndarray,
     all_systems: ndarray,
 ) -> None:
-    """Fill the worst case, each row's side of the level, and (gap, total weight's inverse, scale)."""
+    """Fill the estimates and leans, and for the gradient the method's last state.
+
+    `states` holds each row's (weight, share, damping), and `summaries` each query's
+    (gap, scale, nu for the given lo and hi, softness of log nu).
+    """
     rows, vectors, system = all_rows[start], all_vectors[start], all_systems[start]
     for q in range(start, stop):
         n, lean = rows_in_reach(hi[q]), leans[q]
@@ -61,16 +64,22 @@ def minimise(
         )
         gap = nu = level = 1.0
         # Long steps almost always arrive; short ones are the slow and sure way.
-        for caution in (0.0, 0.3, 0.7):
-            if gap > ACCEPTED_GAP / 100:
+        for caution in (0.0, 0.3, 0.6, 0.8):
+            if gap > ACCEPTED_GAP:
                 gap, nu, level = _follow_path(n, block, caution, rows, vectors, lean, system)
         for c in range(targets.shape[2]):
             estimates[q, c] = system[CENTRE, c] + scale * system[BETA, c]
+        softness = 0.0
         for i in range(n):
-            weights[q, i] = rows[WEIGHT, i]
-            if rows[SPAN, i] == 0 or rows[DAMPING, i] < 1:
-                sides[q, i] = 1 if rows[LOSS, i] > level else -1
-        summaries[q, 0], summaries[q, 1], summaries[q, 2] = gap, nu / mass, scale
+            span, share = rows[SPAN, i], rows[SHARE, i]
+            if span > 0:
+                softness += (nu * span) ** 2 * rows[GIVE, i]
+            elif rows[LOSS, i] > level:
+                share = 1.0
+            states[0, q, i], states[1, q, i] = rows[WEIGHT, i], share
+            states[2, q, i] = rows[DAMPING, i]
+        summaries[q, 0], summaries[q, 1] = gap, scale
+        summaries[q, 2], summaries[q, 3] = nu / mass, softness
 
 
 @compiled
@@ -165,39 +174,47 @@ def _follow_path(
     slack = aim / pairs / nu if mandatory > 0 else 0.0
     _start(n, level, nu, aim / pairs, rows, vectors, lean, beta)
 
-    size, gap, shrink, last_steps = 1.0, 1.0, 0.1, 0
-    for _ in range(MAX_STEPS):
+    size, shrink, moved, last_steps = 1.0, 0.1, 1.0, 0
+    for _ in range(int(MAX_STEPS / (1 - caution) ** 2)):
         products = nu * slack
         for i in range(n):
             products += rows[TAKEN, i] * rows[UNDER, i] + rows[SPARED, i] * rows[OVER, i]
         gap = _certify(n, block, rows, vectors, lean, system)
         last_steps += products < AIMED_GAP and smoothing < AIMED_GAP
-        if last_steps and gap < AIMED_GAP * last_steps**2:
-            break
+        # The gap is quadratic in beta's error, so beta itself must have come to rest too.
+        arrived = gap < AIMED_GAP * last_steps**2 and (moved < 1e-20 or last_steps > 8)
+        if arrived and caution:
+            return gap, nu, level
+
         shrink = max(caution, 0.5 if size < 0.5 else 0.1 if size < 0.9 else max(shrink / 3, 0.003))
-        lag = (0.1 + caution) * (gap - products)
+        lag = (0.1 + caution) * (gap - products - 100 * AIMED_GAP)
         aim = max(shrink * max(products, smoothing), min(aim, lag), AIMED_GAP / 10)
-        product, d_smoothing = aim / pairs, SMOOTHING * aim - smoothing
+        # Where a row ties with the level at a bound of its weight, the path nears the minimum
+        # only as the square root of the products. A last step, aimed as far below 0, lands on it.
+        product = (-products if arrived else aim) / pairs
+        d_smoothing = SMOOTHING * aim - smoothing
         drift = smoothing * d_smoothing
         d_nu = _newton(n, block, level, nu, slack, product, drift, rows, vectors, lean, system)
         d_slack = (product - slack * (nu + d_nu)) / nu if slack else 0.0
         stride = max(_row_steps(n, nu, d_nu, level, product, rows, vectors, step), -d_nu / nu)
         stride = max(stride, -d_slack / slack) if slack else stride
-        size = min(1.0, (0.999 - caution / 2) / max(stride, 1e-3))
+        size = 1.0 if arrived else min(1 - caution, (0.999 - caution / 2) / max(stride, 1e-3))
 
         _turn(n, block, size, drift, vectors, lean, beta, step)
         nu, slack, level = nu + size * d_nu, slack + size * d_slack, level + size * step[m]
-        smoothing += size * d_smoothing
+        smoothing, moved = smoothing + size * d_smoothing, 0.0
         for c in range(m):
             beta[c] += size * step[c]
-            level += (size * step[c]) ** 2  # What every row's loss gains beyond first order.
+            moved += (size * step[c]) ** 2
+        level += moved  # What every row's loss gains beyond first order.
         for field in range(4):
             for i in range(n):
-                rows[OVER + field, i] += size * rows[D_OVER + field, i]
+                value = rows[OVER + field, i] + size * rows[D_OVER + field, i]
+                rows[OVER + field, i] = max(value, 0.0)
         _evaluate(n, block, smoothing, rows, vectors, beta)
-    else:
-        return 1.0, nu, level
-    return gap, nu, level
+        if arrived:
+            return _certify(n, block, rows, vectors, lean, system), nu, level
+    return 1.0, nu, level
 
 
 @compiled
@@ -254,28 +271,22 @@ def _newton(
             rows[LOSS, i] += 2 * rows[RADIUS, i] * drift * inverse[c]
         excess, span = rows[LOSS, i] - level, rows[SPAN, i]
         weight = pull = nu * rows[LO, i] + rows[TAKEN, i]
-        share = damping = 0.0
+        share, damping, follow = 0.0, 0.0, rows[LO, i]
         residual -= rows[LO, i] * excess
         if span > 0:
-            over, under, taken, spared = (
-                rows[OVER, i],
-                rows[UNDER, i],
-                rows[TAKEN, i],
-                rows[SPARED, i],
-            )
-            give = 1 / (taken / under + spared / over)
+            over, under = rows[OVER, i], rows[UNDER, i]
+            taken, spared = rows[TAKEN, i], rows[SPARED, i]
+            rows[GIVE, i] = give = 1 / (taken / under + spared / over)
             share = taken / under * give
             damping = share * spared / over
             wanted = (product - taken * (over - excess)) / under
-            rows[FREE_OVER, i] = give * (wanted + taken + product / over - nu * span)
-            rows[FREE_TAKEN, i] = free = (1 - share) * wanted - share * (
-                taken + product / over - nu * span
-            )
-            pull += free
+            surplus = taken + product / over - nu * span
+            rows[FREE_OVER, i] = give * (wanted + surplus)
+            rows[FREE_TAKEN, i] = free = spared / over * give * wanted - share * surplus
+            pull, follow = pull + free, follow + share * span
             softness += span * span * give
             residual -= span * (over + rows[FREE_OVER, i])
         rows[SHARE, i], rows[DAMPING, i] = share, damping
-        follow = rows[LO, i] + share * span
 
         # The lean stands in for one factor z / |z| in the curvature of |z|.
         bend, along, square = 2 * weight * rows[RADIUS, i], 0.0, 0.0
@@ -357,7 +368,7 @@ def _row_steps(
         rise = -step[m]
         for c in range(m):
             rise += vectors[SLOPE, i, c] * step[c]
-        d_over = rows[FREE_OVER, i] + share * (rise - span * d_nu * under / taken)
+        d_over = rows[FREE_OVER, i] + share * rise - span * d_nu * rows[GIVE, i]
         d_under = d_over - rise + over - under - (rows[LOSS, i] - level)
         d_taken = rows[FREE_TAKEN, i] + share * span * d_nu + damping * rise
         d_spared = span * (nu + d_nu) - taken - spared - d_taken
@@ -425,4 +436,4 @@ def _certify(
     for c in range(m):
         variance -= mean[c] ** 2
     risk = admit(rows[LOSS], rows[LO], rows[HI], n)[1]
-    return (risk - variance) / risk
+    return risk - variance

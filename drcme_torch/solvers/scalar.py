@@ -156,7 +156,12 @@ def _minimise(
                 right, right_slope, right_intercept, kept = beta, slope, intercept, right_cut
             for i in range(count):
                 kept[i] = cut[i]
-        estimates[q] = min(max(origin + min(max(beta, left), right), least), most)
+        estimate = min(max(origin + min(max(beta, left), right), least), most)
+        if level != SQUARED:
+            for i in range(count):
+                if abs(estimate - low[i]) < 4e-15 * abs(beta):
+                    estimate = low[i]  # A quantile that is a target is that target to the bit.
+        estimates[q] = estimate
         mixes[q] = min(max(mix, 0.0), 1.0)
 
 

@@ -1,7 +1,7 @@
 """Proposition 2.5 as a cone program, solved and differentiated by cvxpylayers with Moreau."""
 
+import copy
 import functools
-import threading
 from typing import Any
 
 import cvxpy as cp
@@ -52,16 +52,27 @@ def minimise(problem: Problem, options: Options) -> Tensor:
         upper, lower = levels * (offsets + reaches), (levels - 1) * (offsets - reaches)
         parameters = [upper, lower, levels, *parameters[2:]]
 
-    layer = _layer(size, outputs, options.norm, bool(options.levels), threading.get_ident())
+    layer = _unshared(_layer(size, outputs, options.norm, bool(options.levels)))
     (beta,) = layer(*(parameter.cpu() for parameter in parameters))
     estimate = centre[:, 0] + scale * WithoutSecondDerivative.apply(beta.to(scale))
     return estimate if problem.targets.ndim == 3 else estimate[:, 0]
 
 
-# Layers cannot be copied, pickled or shared by threads, so they live here, not in a module.
+def _unshared(layer: Any) -> Any:
+    """A twin of a layer that has never solved, which will build a solver of its own.
+
+    A solver keeps state from its last call, which corrupts the next and any pending backward pass.
+    """
+    twin = copy.copy(layer)
+    twin.ctx = copy.copy(layer.ctx)
+    twin.ctx.solver_ctx = copy.copy(layer.ctx.solver_ctx)
+    return twin
+
+
+# Layers cannot be deep-copied or pickled, so they live here and not in a module.
 @functools.lru_cache(maxsize=64)
 @torch.inference_mode(False)
-def _layer(rows: int, outputs: int, norm: float, quantile: bool, thread: int) -> Any:
+def _layer(rows: int, outputs: int, norm: float, quantile: bool) -> Any:
     beta, level = cp.Variable(outputs), cp.Variable()
     excess, over = cp.Variable(rows), cp.Variable(rows, nonneg=True)
     lo, span = cp.Parameter(rows), cp.Parameter(rows)

@@ -23,18 +23,16 @@ def minimise(problem: Problem, norm: float) -> Optimum:
     targets = inputs[0]
     queries, rows, outputs = targets.shape
     block = outputs if norm == 2 else 1
-    estimate, summary = targets.new_empty(queries, outputs), targets.new_empty(queries, 3)
-    weights, leans = targets.new_zeros(queries, rows), torch.zeros_like(targets)
-    sides = targets.new_zeros(queries, rows, dtype=torch.int8)
+    estimate, summary = targets.new_empty(queries, outputs), targets.new_empty(queries, 4)
+    states, leans = targets.new_zeros(3, queries, rows), torch.zeros_like(targets)
     launch(
         interior_point.minimise,
         queries,
         *inputs,
         block,
         estimate,
-        weights,
+        states,
         leans,
-        sides,
         summary,
         targets.new_empty(queries, interior_point.ROW_FIELDS, rows),
         targets.new_empty(queries, 3, rows, outputs),
@@ -47,14 +45,14 @@ def minimise(problem: Problem, norm: float) -> Optimum:
             f"the vector solver did not converge (relative gap {gap:.1e}): "
             "check the targets and weights for extreme values, or use backend='socp'"
         )
-    weights = weights * (weights > NEGLIGIBLE_WEIGHT)
+    weights = states[0].mul_(states[0] > NEGLIGIBLE_WEIGHT)
     if any(tensor.requires_grad for tensor in inputs):
-        estimate = _Minimiser.apply(*inputs, estimate, weights, leans, sides, summary, block)
+        estimate = _Minimiser.apply(*inputs, estimate, states, leans, summary, block)
     return Optimum(estimate, lambda: (weights / weights.sum(1, keepdim=True), leans))
 
 
 class _Minimiser(torch.autograd.Function):
-    """Differentiate the optimality conditions, in which each row keeps its side of the level."""
+    """Differentiate the optimality conditions, through the method's last Newton system."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
@@ -65,9 +63,12 @@ class _Minimiser(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        targets, radii, lo, hi, estimate, weights, leans, sides, summary = ctx.saved_tensors
+        targets, radii, lo, hi, estimate, (weights, shares, dampings), leans, summary = (
+            ctx.saved_tensors
+        )
         queries, rows, outputs = targets.shape
-        nu, scale = summary[:, 1:2], summary[:, 2:].where(summary[:, 2:] > 0, 1)
+        _, scale, nu, softness = summary.split(1, 1)
+        scale, nu = scale.where(scale > 0, 1), nu * lo.any(1, keepdim=True)
         radii, offsets = radii / scale, (targets - estimate[:, None]) / scale[..., None]
 
         in_blocks = (queries, rows, -1, ctx.block)
@@ -77,8 +78,7 @@ class _Minimiser(torch.autograd.Function):
         excess = losses - (weights * losses).sum(1, keepdim=True)
         slopes = -2 * torch.addcmul(offsets, radii[..., None], leans)
         bends = (2 * weights * radii)[..., None] / lengths.clamp_min(0.01 / STIFFNESS)
-        springs = (STIFFNESS * (sides == 0) * (hi > 0)).double()
-        fixed = weights * (sides != 0) * lo.any(1, keepdim=True)
+        springs, fixed = dampings.clamp_max(STIFFNESS), nu * lo.lerp(hi, shares)
 
         # Unknowns: the changes of beta, of the level, and of log nu.
         lifted = torch.cat([slopes, slopes.new_full((queries, rows, 1), -1)], 2)
@@ -87,7 +87,7 @@ class _Minimiser(torch.autograd.Function):
         matrix[:, -1:, :-1] = coupling = fixed[:, None] @ lifted
         matrix[:, :-1, -1:] = coupling.mT
         diagonal = matrix.diagonal(dim1=1, dim2=2)
-        diagonal[:, -1] = -1 / STIFFNESS**2
+        diagonal[:, -1] = -softness[:, 0].clamp_min(STIFFNESS**-2)
         diagonal[:, :outputs] += 2 + bends.sum(1)
         if ctx.block == 1:
             diagonal[:, :outputs] -= (bends * leans.square()).sum(1)
@@ -104,7 +104,7 @@ class _Minimiser(torch.autograd.Function):
         return (
             torch.addcmul(curved, shifts[..., None], slopes),
             2 * (weights * along.sum(2) - shifts * reaches.sum(2)),
-            grad_bounds * (sides < 0) * lo.any(1, keepdim=True),
-            grad_bounds * (sides > 0),
-            *[None] * 6,
+            grad_bounds * (1 - shares),
+            grad_bounds * shares,
+            *[None] * 5,
         )
