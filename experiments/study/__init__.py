@@ -1,0 +1,1 @@
+"""One study of the head against linear, kernel and k-NN heads. See `docs/results.md`."""
