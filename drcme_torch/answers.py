@@ -9,6 +9,7 @@ from torch import Tensor
 from . import checks
 from .certificate import radius_of
 from .neighbourhood import first_width
+from .options import NUMBERS
 from .request import Request
 from .solution import Solution, estimate_of, risk_of, solution_of
 from .traversal import Reader, traverse
@@ -33,10 +34,8 @@ def risk(request: Request, beta: Tensor) -> Tensor:
         raise ValueError(f"beta must have shape {shape}, one a query, got {tuple(beta.shape)}")
     checks.check_targets(beta, options.num_classes, None, "beta")
     beta = beta.reshape((len(request), *shape[len(request.shape) :]))
-    if not len(request):
-        beta = beta.new_zeros((1, *beta.shape[1:]))
-    request = replace(request, dtype=torch.promote_types(request.dtype, beta.dtype))
-    return _answered(request, lambda local: [risk_of(local, beta[local.request.position])])[0]
+    request = replace(request, beta=beta, dtype=torch.promote_types(request.dtype, beta.dtype))
+    return _answered(request, lambda local: [risk_of(local, local.request.beta)])[0]
 
 
 @torch.no_grad()
@@ -66,8 +65,8 @@ def _answered(request: Request, read: Reader, width: int = 0) -> Sequence[Tensor
 
 def _no_answers(request: Request, read: Reader) -> Sequence[Tensor]:
     """Empty results of the right shapes, from one made-up query against one made-up row."""
-    settings = dict.fromkeys(("gamma", "rho", "rho_ratio", "rho_spacing", "theta", "smoothing"))
-    options = replace(request.options, **settings, k=1, distance="precomputed", bounds=None)  # type: ignore[arg-type]
+    plain = {"k": 1, "distance": "precomputed", "bounds": None}
+    options = request.options.changed(dict.fromkeys(NUMBERS) | plain)
     stand_in = Request(
         points=request.points.new_ones(1, 1),
         keys=None,
@@ -83,6 +82,7 @@ def _no_answers(request: Request, read: Reader) -> Sequence[Tensor]:
         shape=torch.Size([1]),
         target_shape=request.target_shape,
         dtype=request.dtype,
+        beta=None if request.beta is None else request.beta.new_zeros((1, *request.beta.shape[1:])),
     )
     link = request.points.sum()  # Keeps the result in the graph.
     return [(c + link if c.is_floating_point() else c)[:0] for c in traverse(stand_in, read)]

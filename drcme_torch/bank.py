@@ -99,7 +99,7 @@ class Bank(nn.Module):
     ) -> None:
         """Append copies of these rows. Past the capacity, the oldest leave."""
         given = {"keys": keys, "targets": targets, "ids": ids, "groups": groups, "weights": weights}
-        rows = self._from_all_ranks(lambda: self._checked(given))
+        rows = self._new_rows(lambda: self._checked(given))
         if "ids" in rows:
             self._table.check_new(rows["ids"])
         if len(rows["keys"]):
@@ -118,7 +118,7 @@ class Bank(nn.Module):
                 table.append(self._checked(batch), None)
             return ranks.own_rows_of(loader, table.rows)
 
-        rows, table = self._from_all_ranks(encoded), self._empty()
+        rows, table = self._new_rows(encoded), self._empty()
         if not len(rows["keys"]) and not self.is_shard:
             raise ValueError("loader gave no rows: to empty the bank, call clear()")
         if "ids" in rows:
@@ -209,10 +209,7 @@ class Bank(nn.Module):
         return self._checked(ranks.own_share(rows) if self.is_shard else rows)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self.is_shard:
-            rows = ranks.joined(ranks.gather_rows(lambda: self._table.rows))
-        else:
-            rows = self._table.copied()
+        rows = ranks.joined(self._table.rows) if self.is_shard else self._table.copied()
         destination[prefix + "format_version"] = torch.tensor(FORMAT_VERSION)
         destination.update({prefix + name: rows.get(name, torch.empty(0)) for name in COLUMNS})
 
@@ -242,12 +239,24 @@ class Bank(nn.Module):
             {"keys": self.keys.new_empty(0, self.width), "targets": self.keys.new_empty(0)}
         )
 
+    def _new_rows(self, make: Callable[[], Rows]) -> Rows:
+        """The rows to add here: every rank's for a replicated bank, and its own for a shard."""
+        if not self.is_shard:
+            return self._from_all_ranks(make)
+        rows = ranks.made_everywhere(make)
+        if not ranks.given_alike(rows):
+            return rows
+        order = rows["ids"].argsort() if "ids" in rows else slice(None)
+        return ranks.own_share({name: column[order] for name, column in rows.items()})
+
     def _from_all_ranks(self, make: Callable[[], Rows]) -> Rows:
-        """The rows to write: where the bank is replicated, those of every rank."""
+        """Where the bank is replicated, the rows of every rank; else this rank's."""
         if self.is_shard or not ranks.active(self.distributed):
             return make()
-        rows = ranks.joined(ranks.without_copies(ranks.gather_rows(make)))
-        return {name: column.to(self.keys.device) for name, column in rows.items()}
+        rows = ranks.made_everywhere(make)
+        if ranks.given_alike(rows) and ranks.rank() > 0:
+            rows = self._empty().rows
+        return {name: column.to(self.keys.device) for name, column in ranks.joined(rows).items()}
 
     def _checked(self, given: dict[str, Any]) -> Rows:
         """Rows as they are stored: checked, detached, and on the bank's device."""

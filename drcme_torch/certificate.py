@@ -29,7 +29,10 @@ def radius_of(neighbourhood: Neighbourhood) -> Tensor:
 def _drifts(neighbourhood: Neighbourhood) -> tuple[Number, Number]:
     """How fast a row can near gamma - rho and gamma + rho, as every distance moves at speed 1."""
     options = neighbourhood.options
-    rank, factor = float(options.gamma is None), options.rho_value
+    rank, factor = (
+        float(options.gamma is None),
+        torch.as_tensor(options.rho_value, dtype=torch.float64),
+    )
     if options.rho_unit == "rho":
         return 1 + rank, 1 + rank
     if options.rho_unit == "rho_ratio":

@@ -36,24 +36,32 @@ def compiled(function: Callable[..., Any]) -> Any:
         return jit()(function)
 
 
-def launch(kernel: Any, count: int, *arguments: Any, work: int) -> None:
-    """Run `kernel` over `count` items, on the device of its first argument."""
+def launch(
+    kernel: Any, count: int, *arguments: Any, work: int, scratch: Callable[[], Any] | None = None
+) -> None:
+    """Run `kernel` over `count` items, on the device of its first argument.
+
+    On the CPU, `scratch` makes one more argument for each thread.
+    """
     if arguments[0].is_cuda:
         _launch_on_cuda(kernel, count, arguments)
         return
     arrays = [a.detach().numpy() if isinstance(a, Tensor) else a for a in arguments]
-    if work < THREADED_WORK or count == 1 or torch.get_num_threads() == 1:
-        kernel(0, count, *arrays)
+    threads = min(count, torch.get_num_threads()) if work >= THREADED_WORK else 1
+    own = [arrays if scratch is None else [*arrays, scratch()] for _ in range(threads)]
+    if threads == 1:
+        kernel(0, count, *own[0])
         return
 
-    kernel(0, 0, *arrays)  # Compile here, where an error can be raised.
+    kernel(0, 0, *own[0])  # Compile here, where an error can be raised.
     finished = []
 
-    def task(start: int, stop: int, _: int) -> None:
-        kernel(start, stop, *arrays)
+    def task(first: int, last: int, _: int) -> None:
+        start, stop = count * first // threads, count * last // threads
+        kernel(start, stop, *own[first])
         finished.append(stop - start)
 
-    _parallel_for()(0, count, 1, _Task(task), None)
+    _parallel_for()(0, threads, 1, _Task(task), None)
     if sum(finished) != count:  # ctypes swallows what a callback raises, such as Ctrl-C.
         raise KeyboardInterrupt
 
@@ -75,7 +83,7 @@ def cuda_entry(kernel: Any) -> Any:
     from numba import cuda
 
     def entry(count: int, arrays: tuple[Any, ...]) -> None:
-        item = cuda.grid(1)  # type: ignore[attr-defined, call-arg]
+        item = cuda.grid(1)
         if item < count:
             kernel(item, item + 1, *arrays)
 

@@ -65,7 +65,7 @@ class DRCMELayer(nn.Module):
         self._learnt = tuple(_learnt_unit(name, given) for name in _as_names(learn))
         for unit in self._learnt:
             self.register_parameter(f"log_{unit}", nn.Parameter(torch.zeros(())))
-        self._set_learnt(replace(given, **{given.rho_unit: given.rho_value}))  # type: ignore[arg-type]
+        self._set_learnt(given.changed({given.rho_unit: given.rho_value}))
         self._tuned: dict[str, Any] = {}
         self.bank = Bank(in_features, out_features, given, capacity, distributed)
         self.batch_loss = training.BatchLoss()
@@ -77,8 +77,7 @@ class DRCMELayer(nn.Module):
             unit: getattr(self, f"log_{unit}").double().clamp(-LOG_LIMIT, LOG_LIMIT).exp()
             for unit in self._learnt
         }
-        changes = {**self._tuned, **learnt}
-        return replace(self._given, **changes) if changes else self._given
+        return self._given.changed({**self._tuned, **learnt})
 
     @property
     def rho(self) -> Tensor:
@@ -197,7 +196,7 @@ class DRCMELayer(nn.Module):
         scored = tuning.scored_rows(rows, len(bank), max_rows, bank.keys.device)
         result = tuning.leave_one_out(support, options, axes, scored, score, progress)
         self._tuned = dict.fromkeys(SETTINGS) | result.best
-        self._set_learnt(replace(self._given, **self._tuned))
+        self._set_learnt(self._given.changed(self._tuned))
         return result
 
     def extra_repr(self) -> str:
@@ -216,9 +215,9 @@ class DRCMELayer(nn.Module):
         values = [None if value == UNSET else value for value in state.tolist()]
         self._tuned = dict(zip(SETTINGS, values, strict=True)) if (state != UNSET).any() else {}
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any, **more: Any) -> None:
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         self.bank.read_state(state, prefix + "bank.")  # Refuse before any parameter is loaded.
-        super()._load_from_state_dict(state, prefix, *rest, **more)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     @torch.no_grad()
     def _set_learnt(self, options: Options) -> None:
@@ -271,7 +270,7 @@ class DRCMELayer(nn.Module):
         **changes: Any,
     ) -> tuple[Request, Tensor | None]:
         """The request, and for a sharded bank the index in the whole bank of each of its rows."""
-        options = replace(self.options, **changes, **({} if soft else {"smoothing": None}))
+        options = self.options.changed(changes if soft else {"smoothing": None})
         width = training.default_width if soft and options.smoothing is None else None
         if support.checked and self.bank.is_shard:
             return shards.pooled(queries, support, options, width, certifying)

@@ -1,6 +1,7 @@
 """Lightning support. The rest of the package does not import this module."""
 
 from collections.abc import Iterable
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -8,7 +9,6 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import (
-    BatchSampler,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -16,12 +16,14 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+BATCH_SIZE = 256  # Where the training loader does not say.
+
 
 class RefreshBank(Callback):
     """Refill the head's bank from the training data, so that it matches the encoder.
 
-    That happens before each validation, at the end of an epoch without one, and at the end of
-    training, so the checkpoints saved at those times predict on their own.
+    That happens before each validation, for each checkpoint and at the end of training, so a
+    saved checkpoint predicts on its own.
 
     Args:
         encoder: The name of the LightningModule's encoder, a module or a method.
@@ -44,13 +46,16 @@ class RefreshBank(Callback):
             self._refresh(trainer, module)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        # A checkpoint of weights alone is saved without a word to the callbacks.
         if trainer.checkpoint_callbacks and not trainer.enable_validation:
             self._refresh(trainer, module)
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        # The last step's checkpoint may be saved before the end of training is announced.
-        if trainer.global_step == trainer.max_steps:
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn == "fit" and self._filled_at != trainer.global_step:
             self._refresh(trainer, module)
+            checkpoint["state_dict"] = trainer.strategy.lightning_module_state_dict()
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._refresh(trainer, module)
@@ -77,26 +82,28 @@ def _training_rows(trainer: Trainer) -> Iterable[Any]:
     loader: Any = trainer.train_dataloader
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return loader
-    if not isinstance(loader.batch_sampler, BatchSampler):
+    if loader.batch_sampler is None:  # Its data set holds whole batches.
         return loader
-    # The sampler, not the data set, says which rows are for training: it may hold a split back.
-    sampler = loader.batch_sampler.sampler
-    if isinstance(sampler, DistributedSampler) and sampler.dataset is loader.dataset:
-        rows: Any = DistributedSampler(loader.dataset, shuffle=False)
-    elif isinstance(sampler, WeightedRandomSampler):
-        rows = sampler.weights.nonzero()[:, 0].tolist()
-    elif isinstance(sampler, RandomSampler):
-        rows = range(len(sampler.data_source))
-    else:
-        rows = (
-            sampler if isinstance(sampler, DistributedSampler) else sorted(set(map(int, sampler)))
-        )
     return DataLoader(
         loader.dataset,
-        loader.batch_sampler.batch_size,
-        sampler=rows,
+        getattr(loader.batch_sampler, "batch_size", None) or BATCH_SIZE,
+        sampler=_each_once(loader),
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
         generator=torch.Generator(),
     )
+
+
+def _each_once(loader: Any) -> Any:
+    """The sampler, not the data set, says which rows are for training: it may hold a split back."""
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    if isinstance(sampler, DistributedSampler):
+        plain = sampler.dataset is loader.dataset
+        return DistributedSampler(loader.dataset, shuffle=False) if plain else sampler
+    if isinstance(sampler, WeightedRandomSampler):
+        return sampler.weights.nonzero()[:, 0].tolist()
+    if isinstance(sampler, RandomSampler):
+        return range(len(sampler.data_source))
+    drawn = chain.from_iterable(loader.batch_sampler) if sampler is None else sampler
+    return sorted(set(map(int, drawn)))

@@ -89,7 +89,8 @@ class Neighbourhood:
     @cached_property
     def spacing(self) -> Tensor:
         spacing = self.outer_distance - self.kth_distance
-        return spacing * (spacing > TIE * self.outer_distance.detach())
+        tied = spacing <= TIE * self.outer_distance.detach()
+        return spacing.masked_fill(tied, 0) if tied.any() else spacing
 
     @cached_property
     def rho(self) -> Tensor:
@@ -143,7 +144,7 @@ class Neighbourhood:
         """Every row within this distance bears on the answer."""
         needed = self.hard_reach if self.width is None else self.soft_reach
         if self.options.rho_unit == "rho_spacing" or self.request.default_width is not None:
-            return needed.maximum(self.outer_distance.detach() * (1 + TIE))
+            return needed.maximum(self._outer_reach)
         if self.options.gamma is not None:
             return needed.maximum(self.distances.detach()[:, :1] * (1 + TIE))
         return needed
@@ -199,12 +200,15 @@ class Neighbourhood:
 
     def _spread(self) -> Tensor:
         """The root-mean-square distance from their mean of the targets within rank 2k."""
-        inside = (self.distances <= self.outer_distance.detach() * (1 + TIE)).double()
-        shares = (inside / inside.sum(1, keepdim=True))[..., None]
-        targets = self.targets.reshape(*inside.shape, -1)
-        targets = targets - targets[:, :1]  # Equal targets then have no spread at all.
-        deviations = (targets - (shares * targets).sum(1, keepdim=True)) * shares.sqrt()
-        return torch.linalg.vector_norm(deviations, dim=(1, 2))[:, None]
+        inside = (self.distances <= self._outer_reach)[..., None].double()
+        count, targets = inside.sum(1, keepdim=True), self.targets.reshape(*inside.shape[:2], -1)
+        targets = (targets - targets[:, :1]) * inside  # Equal targets then have no spread at all.
+        deviations = targets.addcmul(inside, targets.sum(1, keepdim=True) / count, value=-1)
+        return torch.linalg.vector_norm(deviations, dim=(1, 2))[:, None] / count[:, 0].sqrt()
+
+    @cached_property
+    def _outer_reach(self) -> Tensor:
+        return self.outer_distance.detach() * (1 + TIE)
 
     @cached_property
     def stranded(self) -> Tensor | None:

@@ -1,8 +1,8 @@
 """The options that the functions and the layer share."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -51,6 +51,10 @@ class Options:
     backend: str = "closed_form"
     smoothing: Number | None = None
     on_empty: str = "raise"
+
+    def changed(self, changes: Mapping[str, Any]) -> "Options":
+        """A copy with these options replaced."""
+        return replace(self, **changes) if changes else self
 
     @property
     def rho_unit(self) -> str:

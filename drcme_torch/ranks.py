@@ -1,5 +1,6 @@
 """Exchanges between the processes of `torch.distributed`. Every rank must make the same calls."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,10 @@ def active(mode: str) -> bool:
     )
 
 
+def rank() -> int:
+    return dist.get_rank()
+
+
 def gather(tensor: Tensor) -> list[Tensor]:
     """Every rank's tensor; their lengths may differ."""
     world = dist.get_world_size()
@@ -43,47 +48,45 @@ def whole_batch(tensor: Tensor) -> Tensor:
     """
     parts = gather(tensor)
     if tensor.requires_grad:
-        parts[dist.get_rank()] = tensor.detach() + len(parts) * (tensor - tensor.detach())
+        parts[rank()] = tensor.detach() + len(parts) * (tensor - tensor.detach())
     return torch.cat(parts)
 
 
-def gather_rows(make: Callable[[], Rows]) -> list[Rows]:
-    """Every rank's rows, on the CPU. Bad input on one rank raises on all, so that none hangs."""
-    own: Rows | ValueError
+def made_everywhere(make: Callable[[], Rows]) -> Rows:
+    """This rank's rows. Bad input on one rank raises on all, so that none is left waiting."""
+    rows, failure = {}, None
     try:
-        own = {name: column.to("cpu", copy=True) for name, column in make().items()}
+        rows = make()
     except ValueError as error:
-        own = error
-    parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, own)
-    for rank, part in enumerate(parts):
-        if isinstance(part, ValueError):
-            raise ValueError(f"on rank {rank}: {part}")
-    return parts
+        failure = str(error)
+    for source, message in enumerate(_gather_objects(failure)):
+        if message is not None:
+            raise ValueError(f"on rank {source}: {message}")
+    return rows
 
 
-def joined(parts: list[Rows]) -> Rows:
-    """The rows of all ranks, in rank order."""
+def joined(rows: Rows) -> Rows:
+    """The rows of all ranks, in rank order, on the CPU."""
+    parts = _gather_objects({name: column.to("cpu", copy=True) for name, column in rows.items()})
     parts = [part for part in parts if len(part["keys"])] or parts[:1]
     for part in parts:
         check_alike(part, parts[0])
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-def without_copies(parts: list[Rows]) -> list[Rows]:
-    """Rows that every rank gave alike are one set of rows, not a set for each rank."""
-    first = parts[0]
-    names = ["ids"] if "ids" in first else list(first)
-    same = all(
-        name in part and torch.equal(part[name], first[name]) for part in parts for name in names
-    )
-    return parts[:1] if same else parts
+def given_alike(rows: Rows) -> bool:
+    """Whether every rank holds these same rows: then they are one set, not a set for each rank."""
+    columns = [rows["ids"].sort().values] if "ids" in rows else list(rows.values())
+    digest = hashlib.sha256()
+    for column in columns:
+        digest.update(column.cpu().contiguous().numpy().data.cast("B") if len(column) else b"")
+    return len(set(_gather_objects(digest.digest()))) == 1
 
 
 def own_share(rows: Rows) -> Rows:
     """This rank's contiguous share of the rows."""
-    world, rank = dist.get_world_size(), dist.get_rank()
-    return {name: column.tensor_split(world)[rank] for name, column in rows.items()}
+    world = dist.get_world_size()
+    return {name: column.tensor_split(world)[rank()] for name, column in rows.items()}
 
 
 def own_rows_of(loader: Any, rows: Rows) -> Rows:
@@ -96,3 +99,9 @@ def own_rows_of(loader: Any, rows: Rows) -> Rows:
         size = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
         return {name: column[:size] for name, column in rows.items()}
     return rows
+
+
+def _gather_objects(own: Any) -> list[Any]:
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, own)
+    return parts

@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from . import checks
 from .options import NUMBERS, Options
+
+_MEMOS = WeakTensorKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,10 @@ class Request:
     shape: torch.Size  # the leading shape of the queries
     target_shape: torch.Size
     dtype: torch.dtype
+    memo: dict[Any, Any] | None = None  # What searches have learnt about a bank's keys.
     # A width of soft membership that follows the data, where `options.smoothing` gives none.
     default_width: Callable[[Any], Tensor] | None = None
+    beta: Tensor | None = None  # (Q, ...): the predictions whose risk is asked for
 
     def __len__(self) -> int:
         return len(self.points)
@@ -55,15 +60,23 @@ class Request:
         """N."""
         return self.targets.shape[1]
 
+    def tensors(self) -> list[Tensor]:
+        """Its tensors and those of its options, in the order in which `mapped` visits them."""
+        values = (*vars(self).values(), *vars(self.options).values())
+        return [value for value in values if isinstance(value, Tensor)]
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Request":
+        """The request with `change` applied to each of those tensors."""
+
+        def changed(holder: Any) -> Any:
+            fields = vars(holder).items()
+            return replace(holder, **{n: change(v) for n, v in fields if isinstance(v, Tensor)})
+
+        return replace(changed(self), options=changed(self.options))
+
     def select(self, index: Tensor | slice) -> "Request":
         """The request of some of the queries."""
-
-        def select_in(holder: Any) -> Any:
-            fields = vars(holder).items()
-            own = {n: v[index] for n, v in fields if isinstance(v, Tensor) and len(v) == len(self)}
-            return replace(holder, **own)
-
-        return replace(select_in(self), options=select_in(self.options))
+        return self.mapped(lambda tensor: tensor[index] if len(tensor) == len(self) else tensor)
 
     def describe(self, query: int) -> str:
         """Name a query as the caller would index it."""
@@ -133,7 +146,16 @@ def laid_out(queries: Tensor, support: Support, options: Options) -> Request:
         shape=shape,
         target_shape=target_shape,
         dtype=checks.working_dtype(queries, support.keys, support.targets),
+        memo=_memo(support.keys) if support.checked and support.keys is not None else None,
     )
+
+
+def _memo(keys: Tensor) -> dict[Any, Any]:
+    """It lives as long as the tensor, which a bank replaces whenever it changes."""
+    version = 0 if keys.is_inference() else keys._version
+    if _MEMOS.get(keys, (None,))[0] != version:
+        _MEMOS[keys] = version, {}
+    return _MEMOS[keys][1]
 
 
 def check_enough_rows(request: Request) -> None:
@@ -230,7 +252,7 @@ def _flattened_options(options: Options, queries: Tensor) -> Options:
             value = value.to(queries.device, torch.float64)
             value = value.reshape(()) if value.numel() == 1 else value
             numbers[name] = _flattened(name, value, queries.shape[:-1], 0)[:, None]
-    return replace(options, **numbers) if numbers else options
+    return options.changed(numbers)
 
 
 def _count_usable(

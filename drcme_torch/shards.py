@@ -50,8 +50,8 @@ def pooled(
         columns = {
             name: pool(getattr(shard, name)) for name in ("keys", "targets", "weights", "key_tags")
         }
-        indices = torch.cat(ranks.gather(rows + sizes[: dist.get_rank()].sum()))
-    own = usable.split([len(part) for part in points])[dist.get_rank()]
+        indices = torch.cat(ranks.gather(rows + sizes[: ranks.rank()].sum()))
+    own = usable.split([len(part) for part in points])[ranks.rank()]
     request = laid_out(queries, replace(shard, **columns), options)
     return replace(request, usable=own, default_width=default_width), indices
 

@@ -1,7 +1,7 @@
 """The estimate of a neighbourhood, alone or with the reasons for it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +53,7 @@ def estimate_of(neighbourhood: Neighbourhood, theta: Number | None) -> Tensor:
     return estimate.view(-1, *options.level_shape, *neighbourhood.request.target_shape)
 
 
-def risk_of(neighbourhood: Neighbourhood, beta: Tensor) -> Tensor:
+def risk_of(neighbourhood: Neighbourhood, beta: Any) -> Tensor:
     """f at each query's `beta`, which is shaped like an estimate."""
     options, problem = neighbourhood.options, neighbourhood.problem(neighbourhood.options.theta)
     if options.num_classes is not None:

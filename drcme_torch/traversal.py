@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from .neighbourhood import Neighbourhood, first_width
+from .recompute import recomputed
 from .request import Request
 from .search import Neighbours, nearest, numbers_per_row
 
@@ -21,8 +21,7 @@ Reader = Callable[[Neighbourhood], Sequence[Tensor]]
 
 def traverse(request: Request, read: Reader, width: int = 0) -> Sequence[Tensor]:
     """Apply `read` to the complete neighbourhood of every query, and join its results."""
-    soft = request.default_width is not None or request.options.smoothing is not None
-    width = width or first_width(request) * (GROWTH if soft else 1)
+    width = width or first_width(request) + _tail_rows(request)
     budget = CHUNK_NUMBERS if request.points.is_cpu else 16 * CHUNK_NUMBERS
     parts, positions, held = [], [], 0
     while True:
@@ -31,9 +30,12 @@ def traverse(request: Request, read: Reader, width: int = 0) -> Sequence[Tensor]
         for start in range(0, len(request), size):
             chunk = request if size >= len(request) else request.select(slice(start, start + size))
             held += cost * len(chunk)
+            settle = functools.partial(_settle, read=read, width=width)
             # Past the budget the backward pass searches again, so that it too holds one chunk.
-            settle = _settle_twice if held > 2 * budget and torch.is_grad_enabled() else _settle
-            unsettled, columns = settle(chunk, read, width)
+            if held > 2 * budget and torch.is_grad_enabled():
+                unsettled, *columns = recomputed(settle, chunk)
+            else:
+                unsettled, *columns = settle(chunk)
             left.append(unsettled)
             if columns:
                 parts.append(columns)
@@ -48,23 +50,18 @@ def traverse(request: Request, read: Reader, width: int = 0) -> Sequence[Tensor]
     return [column[order] for column in _joined(parts)]
 
 
-def _settle(request: Request, read: Reader, width: int) -> tuple[Tensor, Sequence[Tensor]]:
+def _settle(request: Request, read: Reader, width: int) -> Sequence[Tensor]:
     """Which queries need a wider search, and the results of the others."""
     found = nearest(request, width)
     neighbourhood = Neighbourhood(request, found)
     unsettled = neighbourhood.unsettled()
     if not unsettled.any():
-        return unsettled, read(neighbourhood)
+        return unsettled, *read(neighbourhood)
     if unsettled.all():
-        return unsettled, ()
+        return (unsettled,)
     done = (~unsettled).nonzero()[:, 0]
     found = Neighbours(found.distances[done], found.indices[done], found.beyond[done])
-    return unsettled, read(Neighbourhood(request.select(done), found))
-
-
-_settle_twice = functools.partial(
-    checkpoint, _settle, use_reentrant=False, preserve_rng_state=False
-)
+    return unsettled, *read(Neighbourhood(request.select(done), found))
 
 
 def _joined(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
@@ -79,6 +76,13 @@ def _joined(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
 def _padded(piece: Tensor, shape: Sequence[int]) -> Tensor:
     gaps = [(0, shape[dim] - piece.shape[dim]) for dim in range(piece.ndim - 1, 0, -1)]
     return F.pad(piece, sum(gaps, ()))
+
+
+def _tail_rows(request: Request) -> int:
+    """A first guess at the rows that soft membership adds."""
+    if request.options.smoothing is not None:
+        return GROWTH * first_width(request)
+    return 0 if request.default_width is None else 32
 
 
 def _numbers_per_query(request: Request, width: int) -> int:

@@ -73,7 +73,7 @@ def complete_grid(given: dict[str, Any], options: Options, rows: int, learn: Seq
 
 def _default_axis(name: str, value: Any, options: Options, rows: int, learnt: bool) -> list[Any]:
     if name == "k":
-        centre = default_rank(rows) if value is None else value
+        centre = float(default_rank(rows)) if value is None else value
         ranks = {max(1, round(centre * 2 ** (step / 2))) for step in range(-6, 4)} | {1, centre}
         return sorted(k for k in ranks if k <= max(1, rows // 2))
     if name == "theta" and options.num_classes is not None:
@@ -114,17 +114,17 @@ def leave_one_out(
 ) -> Tuning:
     """Score every setting of the grid on `rows`, each judged by the rows with another tag."""
     assert support.keys is not None and support.key_tags is not None
-    options = replace(options, **dict.fromkeys(SETTINGS))  # type: ignore[arg-type]
+    options = options.changed(dict.fromkeys(SETTINGS))
     (gamma_unit, gammas), (rho_unit, rhos), (_, thetas) = grid.items()
     settings = [
-        replace(options, **{gamma_unit: gamma, rho_unit: rho})
+        options.changed({gamma_unit: gamma, rho_unit: rho})
         for gamma, rho in itertools.product(gammas, rhos)
     ]
     for setting in settings + [replace(options, theta=theta) for theta in thetas]:
         setting.check()
     measure = _measure(score, options)
-    support = replace(support, query_tags=support.key_tags[rows])
-    widest = _widest(laid_out(support.keys[rows], support, options), grid)  # type: ignore[index]
+    left_out = replace(support, query_tags=support.key_tags[rows])
+    widest = _widest(laid_out(support.keys[rows], left_out, options), grid)
     truth = support.targets[rows]
     truth = truth.long() if options.num_classes else truth.double()
 
@@ -162,7 +162,7 @@ def _measure(score: str | Score | None, options: Options) -> Score:
         return score
     if score is not None and (score not in named or options.level_shape):
         raise ValueError(
-            f"score must be a callable or, for one output level, one of {tuple(named)}, got {score!r}"
+            f"score must be a callable or, for one level, one of {tuple(named)}, got {score!r}"
         )
     return named[score or "error"]
 
@@ -174,13 +174,13 @@ def _widest(request: Request, grid: Grid) -> Request:
     if gamma is None and len(gammas) > 1:
         raise ValueError(f"the grid of {gamma_unit} must hold numbers, got {gammas}")
     widest = {gamma_unit: gamma, rho_unit: max(rhos)}
-    check_enough_rows(replace(request, options=replace(request.options, **widest)))
+    check_enough_rows(replace(request, options=request.options.changed(widest)))
     if rho_unit == "rho_spacing" and max(rhos) > 1:
         # The reach then no longer grows with k, but it stays within a multiple of rank 2k.
         usable = torch.as_tensor(request.usable).double()
         k = default_rank(usable) if gamma is None else gamma
         widest = {"k": usable.clamp_max(2 * k), "rho_ratio": max(rhos) - 1}
-    return replace(request, options=replace(request.options, **widest))
+    return replace(request, options=request.options.changed(widest))
 
 
 def _narrowed(whole: Neighbourhood, options: Options) -> Neighbourhood:

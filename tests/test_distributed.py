@@ -59,7 +59,7 @@ def replicated_banks_stay_identical(rank, folder):
 
     for mode, rows in (("replicated", 45), ("sharded", 23 - rank)):
         head = DRCMELayer(4, distributed=mode)
-        for sampler in [DistributedSampler(dataset())] + [None] * (mode == "replicated"):
+        for sampler in (DistributedSampler(dataset()), None):
             head.bank.fill(nn.Identity(), DataLoader(dataset(), 8, sampler=sampler))
             assert len(head.bank) == rows
             assert sorted(head.state_dict()["bank.ids"].tolist()) == list(range(45))

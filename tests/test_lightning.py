@@ -81,6 +81,18 @@ def test_rows_that_the_sampler_holds_back_stay_out_of_the_bank(tmp_path, sampler
     assert_bank_is_the_encoded_training_set(model, slice(30))
 
 
+def test_a_checkpoint_from_the_middle_of_an_epoch_has_a_fresh_bank(tmp_path):
+    steps = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    fit = pl.Trainer(
+        accelerator="cpu", callbacks=[RefreshBank(), steps], logger=False, max_epochs=1
+    )
+    fit.fit(
+        Model(),
+        DataLoader(dataset(), batch_sampler=torch.arange(ROWS).repeat(2).view(9, 10).tolist()),
+    )
+    assert_bank_is_the_encoded_training_set(Model.load_from_checkpoint(tmp_path / "step=4.ckpt"))
+
+
 def test_a_resumed_run_ends_like_an_uninterrupted_one(tmp_path):
     whole, resumed, loaders = (
         Model(),

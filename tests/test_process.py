@@ -27,7 +27,8 @@ def test_importing_and_calling_leave_the_process_as_it_was():
         import random, sys, time, numpy, torch
         torch.set_num_threads(1)
         data = torch.randn(512, 32), torch.randn(20000, 32), torch.randn(20000)
-        states = lambda: (torch.get_rng_state().tolist(), random.getstate(), str(numpy.random.get_state()))
+        def states():
+            return torch.get_rng_state().tolist(), random.getstate(), str(numpy.random.get_state())
         before = states()
         import drcme_torch
         head = drcme_torch.DRCMELayer(32)

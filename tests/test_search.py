@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from drcme_torch import drcme, search, solve, traversal
+from drcme_torch import DRCMELayer, drcme, search, solve, traversal
 from drcme_torch.options import Options
 from drcme_torch.request import Support, prepare
 
@@ -31,7 +31,7 @@ def device_path(monkeypatch):
     queries=st.sampled_from([1, 2, 17, 65, 300]),
     rows=st.sampled_from([1, 5, 49, 700, 3000]),
     width=st.sampled_from([1, 3, 16, 70]),
-    count=st.integers(1, 40),
+    count=st.integers(1, 40) | st.just(600),
     distance=st.sampled_from(list(DISTANCES)),
     dtype=st.sampled_from([torch.float32, torch.float64]),
     layout=st.sampled_from(["plain", "offset", "far clusters", "tiny", "huge", "grid", "sorted"]),
@@ -69,6 +69,29 @@ def test_both_searches_match_brute_force(
         distances[real], expected.gather(1, indices)[real], rtol=1e-9, atol=slack
     )
     assert (expected.scatter(1, indices, search.FAR) + slack >= beyond).all()
+
+
+@pytest.mark.parametrize("distance", ["euclidean", "cosine"])
+@pytest.mark.parametrize("offset", [0, 1e4])
+def test_cells_change_no_answer_and_follow_the_bank(distance, offset, monkeypatch):
+    built, build = [], search.cells._build
+    monkeypatch.setattr(
+        search.cells, "_build", lambda *call: built.append(build(*call)) or built[-1]
+    )
+    keys = torch.randn(30_000, 8) + 6 * torch.randn(40, 8)[torch.randint(40, (30_000,))] + offset
+    keys[:300], targets, ids = keys[0], torch.randn(30_000), torch.arange(30_000)
+    queries = torch.cat([keys[290:500], 6 * torch.randn(90, 8) + offset])
+    head = DRCMELayer(8, distance=distance).eval()
+    head.bank.add(keys, targets, ids)
+    for _ in range(2):
+        mask = ids[290:590, None] != ids
+        expected = drcme(queries, head.bank.keys, targets, mask=mask, distance=distance)
+        for count in (300, 1, 300):
+            torch.testing.assert_close(
+                head(queries[:count], ids=ids[290:][:count]), expected[:count]
+            )
+        head.bank.update(ids[-100:], queries[-100:])
+    assert len(built) == 2 and None not in built
 
 
 def test_the_device_path_gives_the_same_answers_and_gradients(case, request):

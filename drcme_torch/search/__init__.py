@@ -7,7 +7,9 @@ from torch import Tensor
 
 from ..request import Request
 from . import blocks
-from .scan import FAR, ScannedDistances, scan
+from .cells import cells_for
+from .pull import ScannedDistances
+from .scan import FAR, Exclusions, scan
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ def nearest(request: Request, width: int) -> Neighbours:
         unit = request.options.distance == "cosine"
         points = blocks.placed(request.points, request).contiguous()
         keys = request.keys.squeeze(0).contiguous()
-        tags = None if request.key_tags is None else request.key_tags[0]
-        distances, indices = scan(points, keys, width, unit, request.mask, tags, request.query_tags)
+        cells = cells_for(request, width)
+        distances, indices = scan(points, keys, width, unit, _exclusions(request), cells)
         beyond = distances[:, -1:]
         if points.requires_grad or keys.requires_grad:
             distances = ScannedDistances.apply(points, keys, distances, indices, unit)
@@ -44,6 +46,13 @@ def numbers_per_row(request: Request) -> int:
     """How many numbers the search holds for each row that it finds."""
     gathers_keys = not _scannable(request) and request.keys is not None
     return request.points.shape[1] if gathers_keys else 1
+
+
+def _exclusions(request: Request) -> Exclusions:
+    given = {} if request.mask is None else {"mask": request.mask}
+    if request.key_tags is not None and request.query_tags is not None:
+        given |= {"key_tags": request.key_tags[0], "query_tags": request.query_tags}
+    return Exclusions(**{name: tensor.contiguous().numpy() for name, tensor in given.items()})
 
 
 def _scannable(request: Request) -> bool:

@@ -5,23 +5,56 @@ bound could beat the query's farthest kept row is measured, in float64, and ente
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..first_order import refuse_second_derivative
 from ..kernels import compiled, launch
-from .simd import LANES, ROWS, VECTORS, lowest_bit, mark_close
+from .simd import LANES, ROWS, SLOTS, VECTORS, lowest_bit, mark_close, prefetch, shift_in
 
-FAR = 1e100  # The distance of padding: finite, so that it makes no NaN in a gradient.
+FAR = 2.0**332  # The distance of padding: finite, so that it makes no NaN in a gradient.
 PANEL = LANES * VECTORS
 TILE = 8 * ROWS
 BLOCK = 256  # Queries that share one pass over the keys.
-_NO_TAGS = torch.empty(0, dtype=torch.long)
-_NO_MASK = torch.empty(0, 0, dtype=torch.bool)
+SHORT_LIST = 512  # Up to this length a sorted list is a faster heap than a binary one.
+
+
+class Exclusions(NamedTuple):
+    """What a query may not use; empty where nothing is excluded."""
+
+    mask: ndarray = np.empty((0, 0), np.bool_)
+    key_tags: ndarray = np.empty(0, np.int64)
+    query_tags: ndarray = np.empty(0, np.int64)
+
+
+class Cells(NamedTuple):
+    """Cell c holds rows[starts[c]:starts[c + 1]], all within radii[c] of centres[c]."""
+
+    rows: ndarray = np.empty(0, np.int64)
+    starts: ndarray = np.empty(0, np.int64)
+    centres: ndarray = np.empty((0, 0))
+    radii: ndarray = np.empty(0)
+
+
+class _Space(NamedTuple):
+    """One thread's scratch. Panels and tiles are queries and keys, centred and scaled."""
+
+    panels: Any
+    limits: Any
+    query_norms: Any
+    active: Any
+    tile: Any
+    norms: Any
+    factors: Any
+    rows: Any
+    marks: Any
+    centre: Any
+    squares: Any
+    found: Any
+    cutoffs: Any
 
 
 def scan(
@@ -29,74 +62,69 @@ def scan(
     keys: Tensor,
     width: int,
     unit: bool,
-    mask: Tensor | None,
-    key_tags: Tensor | None,
-    query_tags: Tensor | None,
+    exclusions: Exclusions | None = None,
+    cells: Cells | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Distances and indices of the `width` nearest keys (scaled to length 1 if `unit`), in order."""
-    (queries, depth), rows = points.shape, len(keys)
-    threads = torch.get_num_threads()
+    """Sorted distances and indices of the `width` nearest keys, at length 1 if `unit`."""
+    (queries, depth), rows, threads = points.shape, len(keys), torch.get_num_threads()
     # A few queries cannot keep the threads busy, so the threads share out the keys instead.
-    parts = threads if queries <= LANES * threads and rows > 100 * width * threads else 1
-    block = min(BLOCK, math.ceil(queries * parts / threads / LANES) * LANES)
+    few = queries <= LANES * threads and rows > 100 * width * threads
+    parts = threads if few and cells is None else 1
+    block = min(BLOCK, math.ceil(queries * parts / threads))
     tasks = math.ceil(queries / block) * parts
-    panels = math.ceil(block / PANEL)
-    distances = torch.empty(queries, parts, width, dtype=torch.float64)
-    indices = torch.empty(queries, parts, width, dtype=torch.long)
+    if cells is None:
+        homes, order = np.empty(0, np.int64), np.arange(queries)
+    else:  # Queries that start in the same cell go together.
+        homes = scan(points, torch.from_numpy(cells.centres), 1, False)[1].numpy()[:, 0]
+        order = homes.argsort()
+    distances = np.empty((queries, parts, width))
+    indices = np.empty((queries, parts, width), np.int64)
+    arrays = keys.detach().numpy()
     launch(
         _scan,
         tasks,
         points,
-        keys,
+        arrays,
         unit,
-        _NO_MASK if mask is None else mask.contiguous(),
-        _NO_TAGS if key_tags is None else key_tags.contiguous(),
-        _NO_TAGS if query_tags is None else query_tags.contiguous(),
+        exclusions or Exclusions(),
+        cells or Cells(),
+        homes,
+        order,
         block,
         distances,
         indices,
-        torch.empty(tasks, panels, depth, PANEL, dtype=torch.float32),
-        torch.empty(tasks, panels * PANEL, dtype=torch.float32),
-        torch.empty(tasks, TILE, depth, dtype=torch.float32),
-        torch.empty(tasks, TILE, dtype=torch.float32),
-        np.empty((tasks, 3, max(depth, block, TILE))),
-        np.empty((tasks, 32), np.int64),
         work=queries * width * 50 + max(queries, LANES) * rows * depth // LANES,
+        scratch=lambda: _space(block, depth, width, arrays.dtype),
     )
-    distances, indices = distances.flatten(1), indices.flatten(1)
-    if parts > 1:
-        distances, order = distances.topk(width, largest=False)
-        indices = indices.gather(1, order)
-    return distances, indices
+    found = torch.from_numpy(distances).flatten(1), torch.from_numpy(indices).flatten(1)
+    if parts == 1:
+        return found
+    best, positions = found[0].topk(width, largest=False)
+    return best, found[1].gather(1, positions)
 
 
-class ScannedDistances(torch.autograd.Function):
-    """Give scanned distances their gradient, at a cost that follows the rows found."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, points: Tensor, keys: Tensor, distances: Tensor, indices: Tensor, unit: bool
-    ) -> Tensor:
-        ctx.save_for_backward(points, keys, distances, indices)
-        ctx.unit = unit
-        return distances.view_as(distances)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        points, keys, distances, indices = ctx.saved_tensors
-        to_keys = ctx.needs_input_grad[1]
-        grad_points = torch.zeros_like(points)
-        grad_keys = keys.new_zeros(keys.shape if to_keys else (0, 0))
-        arrays = (points, keys, ctx.unit, distances, indices, grad.contiguous())
-        # Queries share keys, so one thread alone writes the keys' gradient.
-        work = 0 if to_keys else grad.numel() * points.shape[1] // 4
-        launch(_pull, len(points), *arrays, grad_points, grad_keys, work=work)
-        return grad_points, grad_keys if to_keys else None, None, None, None
+def _space(block: int, depth: int, width: int, dtype: Any) -> _Space:
+    panels = math.ceil(block / PANEL)
+    return _Space(
+        # Torch aligns its memory to the vectors' width.
+        panels=torch.zeros(panels, depth, PANEL, dtype=torch.float32).numpy(),
+        limits=np.empty(panels * PANEL, np.float32),
+        query_norms=np.empty(block),
+        active=np.empty(block, np.int64),
+        tile=np.zeros((TILE, depth), np.float32),
+        norms=np.zeros(TILE, np.float32),
+        factors=np.empty(TILE),
+        rows=np.empty((2, TILE), np.int64),
+        marks=np.empty(ROWS, np.int64),
+        centre=np.empty(depth, dtype),
+        squares=np.empty((block, width + SLOTS)),
+        found=np.empty((block, width + SLOTS), np.int64),
+        cutoffs=np.empty(block),
+    )
 
 
 @compiled
-def _inverse_length(key: ndarray, unit: bool) -> float:
+def inverse_length(key: ndarray, unit: bool) -> float:
     if not unit:
         return 1.0
     total = 0.0
@@ -106,45 +134,11 @@ def _inverse_length(key: ndarray, unit: bool) -> float:
 
 
 @compiled
-def _sink(squares: ndarray, rows: ndarray, size: int, square: float, row: int) -> None:
-    """Replace the top of a max-heap."""
-    slot = 0
-    while 2 * slot + 1 < size:
-        left = 2 * slot + 1
-        child = left + np.int64(squares[min(left + 1, size - 1)] > squares[left])
-        if squares[child] <= square:
-            break
-        squares[slot], rows[slot] = squares[child], rows[child]
-        slot = child
-    squares[slot], rows[slot] = square, row
-
-
-@compiled
-def _sort(squares: ndarray, rows: ndarray) -> None:
-    """Turn a max-heap of squares into ascending distances."""
-    for last in range(len(squares) - 1, -1, -1):
-        top, top_row = squares[0], rows[0]
-        _sink(squares, rows, last, squares[last], rows[last])
-        squares[last], rows[last] = FAR if top == FAR * FAR else math.sqrt(top), top_row
-
-
-@compiled
-def _frame(points: ndarray, keys: ndarray, unit: bool, centre: ndarray) -> float:
-    """A centre and a scale under which float32 loses little, whatever the data's own."""
-    sample = range(0, len(keys), len(keys) // 16 + 1)
-    centre[:] = 0
-    for row in sample:
-        share = _inverse_length(keys[row], unit) / len(sample)
-        for c in range(len(centre)):
-            centre[c] += keys[row, c] * share
-    extent = 1e-100
-    for q in range(len(points)):
-        for c in range(len(centre)):
-            extent = max(extent, abs(points[q, c] - centre[c]))
-    factor = _inverse_length(keys[0], unit)
-    for c in range(len(centre)):
-        extent = max(extent, abs(keys[0, c] * factor - centre[c]))
-    return 1 / extent
+def _square(point: ndarray, key: ndarray, factor: float) -> float:
+    total = 0.0
+    for c in range(len(key)):
+        total += (point[c] - key[c] * factor) ** 2
+    return total
 
 
 @compiled
@@ -154,116 +148,222 @@ def _scan(
     points: ndarray,
     keys: ndarray,
     unit: bool,
-    mask: ndarray,
-    key_tags: ndarray,
-    query_tags: ndarray,
+    exclusions: Exclusions,
+    cells: Cells,
+    homes: ndarray,
+    order: ndarray,
     block: int,
-    squares: ndarray,
-    found: ndarray,
-    all_panels: ndarray,
-    all_limits: ndarray,
-    all_tiles: ndarray,
-    all_norms: ndarray,
-    all_doubles: ndarray,
-    all_marks: ndarray,
+    distances: ndarray,
+    indices: ndarray,
+    space: _Space,
 ) -> None:
-    depth, parts, width = points.shape[1], squares.shape[1], squares.shape[2]
-    # |a|^2 + |b|^2 shrunk by this, less 2ab, is below |a - b|^2 after any rounding.
-    shrink = 1 - (depth + 8) * 2.0**-22
+    parts, width = distances.shape[1], distances.shape[2]
     for task in range(start, stop):
-        panels, limits, marks = all_panels[start], all_limits[start], all_marks[start]
-        tile, norms, doubles = all_tiles[start], all_norms[start], all_doubles[start]
-        centre, query_norms, factors = doubles[0, :depth], doubles[1], doubles[2]
-        part, first = task % parts, task // parts * block
-        count = min(block, len(points) - first)
-        scale = _frame(points[first : first + count], keys, unit, centre)
-
-        panels[:], tile[:], norms[:], limits[:] = 0, 0, 0, -np.inf
-        for j in range(count):
-            norm = 0.0
-            for c in range(depth):
-                value = (points[first + j, c] - centre[c]) * scale
-                panels[j // PANEL, c, j % PANEL] = -2 * value
-                norm += value * value
-            query_norms[j], limits[j] = norm * shrink - 1e-30, np.inf
-            squares[first + j, part], found[first + j, part] = FAR * FAR, 0
-
-        # Tiles are visited in a scattered order, or sorted keys would all pass through the heap.
-        tiles = (len(keys) + TILE - 1) // TILE
-        stride = int(0.618 * tiles) + 1
-        while math.gcd(stride, tiles) > 1:
-            stride += 1
-        for visit in range(part, tiles, parts):
-            top = visit * stride % tiles * TILE
-            height = min(TILE, len(keys) - top)
-            for i in range(height):
-                factors[i] = factor = _inverse_length(keys[top + i], unit)
-                length = np.float32(0)
-                for c in range(depth):
-                    tile[i, c] = entry = np.float32((keys[top + i, c] * factor - centre[c]) * scale)
-                    length += entry * entry
-                norms[i] = length * shrink
-            for left in range(0, count, PANEL):
-                panel, limit = panels[left // PANEL], limits[left:]
-                for i0 in range(0, height, ROWS):
-                    if count - left <= LANES:
-                        close = mark_close(panel, limit, tile[i0:], norms[i0:], marks, 1)
-                    else:
-                        close = mark_close(panel, limit, tile[i0:], norms[i0:], marks, VECTORS)
-                    if not close:
-                        continue
-                    for i in range(i0, min(i0 + ROWS, height)):
-                        bits, row, factor = marks[i - i0], top + i, factors[i]
-                        while bits:
-                            j = left + lowest_bit(bits)
-                            bits &= bits - 1
-                            q = first + j
-                            if (
-                                j >= count
-                                or (len(mask) and not mask[min(q, len(mask) - 1), row])
-                                or (len(key_tags) and key_tags[row] == query_tags[q])
-                            ):
-                                continue
-                            square = 0.0
-                            for c in range(depth):
-                                square += (points[q, c] - keys[row, c] * factor) ** 2
-                            if square < squares[q, part, 0]:
-                                _sink(squares[q, part], found[q, part], width, square, row)
-                                worst = squares[q, part, 0] * scale * scale
-                                limits[j] = worst * (1 + 1e-6) - query_norms[j]
-
-        for q in range(first, first + count):
-            _sort(squares[q, part], found[q, part])
+        part, queries = task % parts, order[task // parts * block :][:block]
+        for j in range(len(queries)):
+            _clear(space, j)
+        # Without cells, the first visit may guess a cutoff, and the second mends wrong guesses.
+        # With cells, a query's own comes first, so that its heap can rule out most of the others.
+        for visit in range(2 * max(1, len(cells.radii))):
+            rows, count = cells.rows, 0
+            for j, q in enumerate(queries):
+                if len(rows):
+                    due = _is_due(points[q], homes[q], space.squares[j, 0], cells, visit)
+                else:
+                    due = visit == 0 or space.cutoffs[j] < space.squares[j, 0]
+                    if due and visit:
+                        _clear(space, j)
+                space.active[count] = j
+                count += due
+            if len(rows):
+                cell = visit % len(cells.radii)
+                rows = rows[cells.starts[cell] : cells.starts[cell + 1]]
+            guess = not visit and not len(rows) and width <= min(SHORT_LIST, len(keys) // 4)
+            guess = guess and len(keys) < 100 * width  # Beyond, heaps cost less than mending might.
+            if count:
+                _sweep(
+                    points, keys, unit, exclusions, queries, count, rows, part, parts, guess, space
+                )
+        for j, q in enumerate(queries):
+            _unload(space.squares[j], space.found[j], distances[q, part], indices[q, part])
 
 
 @compiled
-def _pull(
-    start: int,
-    stop: int,
+def _clear(space: _Space, j: int) -> None:
+    width = space.squares.shape[1] - SLOTS
+    for slot in range(width + SLOTS):
+        space.squares[j, slot], space.found[j, slot] = FAR**2 if slot < width else -1.0, 0
+    space.cutoffs[j] = FAR**2
+
+
+@compiled
+def _is_due(point: ndarray, home: int, worst: float, cells: Cells, visit: int) -> bool:
+    cell = visit - len(cells.radii)
+    if cell < 0 or cell == home:
+        return visit == home
+    reach = (math.sqrt(worst) + cells.radii[cell]) * (1 + 1e-9)
+    return _square(point, cells.centres[cell], 1.0) <= reach * reach
+
+
+@compiled
+def _sweep(
     points: ndarray,
     keys: ndarray,
     unit: bool,
-    distances: ndarray,
-    indices: ndarray,
-    grad: ndarray,
-    grad_points: ndarray,
-    grad_keys: ndarray,
+    exclusions: Exclusions,
+    queries: ndarray,
+    count: int,
+    cell: ndarray,
+    part: int,
+    parts: int,
+    guess: bool,
+    space: _Space,
 ) -> None:
-    for q in range(start, stop):
-        for j in range(indices.shape[1]):
-            distance, row = distances[q, j], indices[q, j]
-            if distance == 0 or distance == FAR:
-                continue
-            pull, factor = grad[q, j] / distance, _inverse_length(keys[row], unit)
-            for c in range(points.shape[1]):
-                grad_points[q, c] += pull * (points[q, c] - keys[row, c] * factor)
-            if len(grad_keys):
-                # Scaling a key to length 1 removes the part of its gradient along itself.
-                along = 1.0
-                if unit:
-                    along = 0.0
-                    for c in range(points.shape[1]):
-                        along += points[q, c] * keys[row, c] * factor
-                for c in range(points.shape[1]):
-                    toward = points[q, c] - keys[row, c] * factor * along
-                    grad_keys[row, c] -= pull * factor * toward
+    """Offer this thread's part of a cell's rows, or of all rows, to the active queries."""
+    mask, key_tags, query_tags = exclusions
+    panels, limits, query_norms, active, tile, norms, factors, rows, marks = space[:9]
+    squares, found, cutoffs = space.squares, space.found, space.cutoffs
+    width, size = squares.shape[1] - SLOTS, len(cell) or len(keys)
+    # |a|^2 + |b|^2 shrunk by this, less 2ab, is below |a - b|^2 after any rounding.
+    shrink = 1 - (keys.shape[1] + 8) * 2.0**-22
+    scale = _load_queries(points, keys, unit, queries, count, cell, shrink, space)
+
+    # Tiles are visited in a scattered order, or sorted keys would all pass through the heap.
+    tiles = (size + TILE - 1) // TILE
+    stride = int(0.618 * tiles) + 1
+    while math.gcd(stride, tiles) > 1:
+        stride += 1
+    for visit in range(part, tiles, parts):
+        top, upcoming = visit * stride % tiles * TILE, (visit + parts) * stride % tiles * TILE
+        height = min(TILE, size - top)
+        for i in range(TILE):
+            now, then = min(top + i, size - 1), min(upcoming + i, size - 1)
+            rows[0, i], rows[1, i] = (cell[now], cell[then]) if len(cell) else (now, then)
+        _load_keys(keys, unit, height, scale, shrink, space)
+        # Of the final heap, about this many are among the rows so far, and rarely many more.
+        expected = width * (visit + 1) / tiles
+        cutoff_slot = max(0, width - int(expected + 3 * math.sqrt(expected) + 3)) if guess else 0
+        for left in range(0, count, PANEL):
+            panel, limit = panels[left // PANEL], limits[left:]
+            for first in range(0, height, ROWS):
+                if left == 0:
+                    for i in range(first, first + ROWS):
+                        prefetch(keys[rows[1, i]])
+                if count - left <= LANES:
+                    close = mark_close(panel, limit, tile[first:], norms[first:], marks, 1)
+                elif count - left <= PANEL // 2:
+                    close = mark_close(panel, limit, tile[first:], norms[first:], marks, 2)
+                else:
+                    close = mark_close(panel, limit, tile[first:], norms[first:], marks, VECTORS)
+                for i in range(first, min(first + ROWS, height) if close else first):
+                    bits, row = marks[i - first], rows[0, i]
+                    while bits and left + lowest_bit(bits) < count:
+                        lane = left + lowest_bit(bits)
+                        bits &= bits - 1
+                        j = active[lane]
+                        q = queries[j]
+                        if len(mask) and not mask[min(q, len(mask) - 1), row]:
+                            continue
+                        if len(key_tags) and key_tags[row] == query_tags[q]:
+                            continue
+                        square = _square(points[q], keys[row], factors[i])
+                        if width <= SHORT_LIST:
+                            shift_in(squares[j], found[j], width, square, row)
+                        elif square < squares[j, 0]:
+                            _sink(squares[j], found[j], width, square, row)
+                        cutoffs[j] = min(cutoffs[j], squares[j, cutoff_slot])
+                        limits[lane] = _limit(cutoffs[j], scale, query_norms[lane])
+
+
+@compiled
+def _limit(worst: float, scale: float, query_norm: float) -> float:
+    return worst * scale * scale * (1 + 1e-6) - query_norm + 1e-30
+
+
+@compiled
+def _load_queries(
+    points: ndarray,
+    keys: ndarray,
+    unit: bool,
+    queries: ndarray,
+    count: int,
+    cell: ndarray,
+    shrink: float,
+    space: _Space,
+) -> float:
+    """Fill the panels, about a centre and at a scale under which float32 loses little."""
+    centre, size = space.centre, len(cell) or len(keys)
+    sample, extent = range(0, size, size // 8 + 1), 1e-37
+    for c in range(len(centre)):
+        centre[c] = 0
+    for measuring in (False, True):
+        for position in sample:
+            key = keys[cell[position] if len(cell) else position]
+            factor = inverse_length(key, unit)
+            if measuring:
+                for c in range(len(centre)):
+                    extent = max(extent, abs(key[c] * factor - centre[c]))
+            else:
+                for c in range(len(centre)):
+                    centre[c] += key[c] * factor / len(sample)
+    for lane in range(count):
+        point = points[queries[space.active[lane]]]
+        for c in range(len(centre)):
+            extent = max(extent, abs(point[c] - centre[c]))
+    scale = float(np.float32(1 / min(extent, 1e37)))
+
+    for lane in range(len(space.limits)):
+        space.limits[lane] = -3e38
+    for lane in range(count):
+        j, panel, norm = space.active[lane], space.panels[lane // PANEL], 0.0
+        for c in range(len(centre)):
+            value = (points[queries[j], c] - centre[c]) * scale
+            panel[c, lane % PANEL] = -2 * value
+            norm += value * value
+        space.query_norms[lane] = norm * shrink
+        space.limits[lane] = _limit(space.squares[j, 0], scale, norm * shrink)
+    return scale
+
+
+@compiled
+def _load_keys(
+    keys: ndarray, unit: bool, height: int, scale: float, shrink: float, space: _Space
+) -> None:
+    centre, single_scale = space.centre, np.float32(scale)
+    for i in range(height):
+        key, entries, norm = keys[space.rows[0, i]], space.tile[i], np.float32(0)
+        space.factors[i] = factor = inverse_length(key, unit)
+        if unit:
+            for c in range(len(centre)):
+                entries[c] = (key[c] * factor - centre[c]) * scale
+        else:
+            for c in range(len(centre)):
+                entries[c] = (key[c] - centre[c]) * single_scale
+        for c in range(len(centre)):
+            norm += entries[c] * entries[c]
+        space.norms[i] = norm * shrink
+
+
+@compiled
+def _sink(squares: ndarray, rows: ndarray, size: int, square: float, row: int) -> None:
+    """Replace the top of a max-heap."""
+    slot = 0
+    while 2 * slot + 1 < size:
+        left = 2 * slot + 1
+        child = left + int(squares[min(left + 1, size - 1)] > squares[left])
+        if squares[child] <= square:
+            break
+        squares[slot], rows[slot] = squares[child], rows[child]
+        slot = child
+    squares[slot], rows[slot] = square, row
+
+
+@compiled
+def _unload(squares: ndarray, rows: ndarray, distances: ndarray, indices: ndarray) -> None:
+    """Turn a max-heap of squares into ascending distances."""
+    width = len(distances)
+    for last in range(width - 1, -1, -1):
+        top = width - 1 - last if width <= SHORT_LIST else 0
+        distances[last], indices[last] = min(math.sqrt(squares[top]), FAR), rows[top]
+        if width > SHORT_LIST:
+            _sink(squares, rows, last, squares[last], rows[last])

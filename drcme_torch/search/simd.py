@@ -1,6 +1,6 @@
-"""The inner loop of the CPU search, written in LLVM vectors so that it stays in registers.
+"""The inner loops of the CPU search, written in LLVM vectors so that they stay in registers.
 
-Numba alone vectorises it to a fraction of this speed, and a BLAS product would write every score
+Numba alone vectorises them to a fraction of this speed, and a BLAS product would write every score
 to memory only for the search to read it back.
 """
 
@@ -11,13 +11,19 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-LANES = 16
+LANES, SLOTS = 16, 8  # The float32 and the float64 numbers in a vector.
 # ROWS x VECTORS sums fill three quarters of the vector registers.
 ROWS = 6
 VECTORS = 4 if binding.get_host_cpu_features().get("avx512f") else 1
+CACHE_LINE = 64
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INDEX = ir.IntType(64)
+
+
+def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, _INDEX(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
 
 
 @intrinsic(prefer_literal=True)
@@ -47,9 +53,7 @@ def mark_close(
             return [builder.load(builder.gep(pointer, [_INDEX(v)]), align=4) for v in range(count)]
 
         def broadcast(array: Any, offset: Any) -> Any:
-            value = builder.load(builder.gep(array.data, [offset]))
-            first = builder.insert_element(_FLOATS(ir.Undefined), value, _INDEX(0))
-            return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+            return _broadcast(builder, builder.load(builder.gep(array.data, [offset])), LANES)
 
         sums = [
             [cgutils.alloca_once_value(builder, broadcast(norms, _INDEX(i))) for _ in range(count)]
@@ -76,6 +80,51 @@ def mark_close(
         return builder.icmp_unsigned("!=", any_bits, _INDEX(0))
 
     return types.boolean(panel, limits, tile, norms, marks, vectors), generate
+
+
+@intrinsic
+def shift_in(typing: Any, squares: Any, rows: Any, size: Any, square: Any, row: Any) -> Any:
+    """Drop the first of `size` descending squares and put a smaller one in its place in the order.
+
+    It has no branch to mispredict. SLOTS entries of -1 must follow the squares.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        columns = [
+            context.make_array(signature.args[i])(context, builder, arguments[i]) for i in (0, 1)
+        ]
+        new = [_broadcast(builder, value, SLOTS) for value in arguments[3:]]
+        with cgutils.for_range_slice(builder, _INDEX(0), arguments[2], _INDEX(SLOTS)) as (slot, _):
+            masks = None
+            for column, value in zip(columns, new, strict=True):
+                here, after = (
+                    builder.bitcast(builder.gep(column.data, [index]), value.type.as_pointer())
+                    for index in (slot, builder.add(slot, _INDEX(1)))
+                )
+                own, following = builder.load(here, align=8), builder.load(after, align=8)
+                masks = masks or [builder.fcmp_ordered(">", old, value) for old in (own, following)]
+                kept = builder.select(masks[0], value, own)
+                builder.store(builder.select(masks[1], following, kept), here, align=8)
+
+    return types.void(squares, rows, types.int64, types.float64, types.int64), generate
+
+
+@intrinsic
+def prefetch(typing: Any, row: Any) -> Any:
+    """Start to bring a contiguous row into the cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, flag = context.make_array(row)(context, builder, arguments[0]), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        start, size = (
+            builder.bitcast(array.data, cgutils.voidptr_t),
+            builder.mul(array.nitems, array.itemsize),
+        )
+        with cgutils.for_range_slice(builder, _INDEX(0), size, _INDEX(CACHE_LINE)) as (offset, _):
+            builder.call(fetch, [builder.gep(start, [offset]), flag(0), flag(2), flag(1)])
+
+    return types.void(row), generate
 
 
 @intrinsic

@@ -416,7 +416,7 @@ def _turn(
 def _certify(
     n: int, block: int, rows: ndarray, vectors: ndarray, lean: ndarray, system: ndarray
 ) -> float:
-    """The smoothed risk at beta less the variance of a feasible worst case, a bound on the least."""
+    """The smoothed risk at beta, less a feasible worst case's variance, which no risk is below."""
     m, beta, mean, mass = vectors.shape[2], system[BETA], system[COUPLING], 0.0
     for i in range(n):
         used = rows[TAKEN, i] / (rows[TAKEN, i] + rows[SPARED, i]) if rows[SPAN, i] > 0 else 0.0

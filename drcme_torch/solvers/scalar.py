@@ -52,9 +52,11 @@ class _Minimiser(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         saved = ctx.saved_tensors
-        grads = grad.new_zeros(4, *saved[0].shape)
-        launch(_differentiate, len(grad), *saved, grad.contiguous(), grads, work=2 * grads.numel())
-        return *grads, None, None, None, None
+        grads = grad.new_zeros(4 if any(ctx.needs_input_grad[2:4]) else 2, *saved[0].shape)
+        launch(
+            _differentiate, len(grad), *saved, grad.contiguous(), grads, work=5 * grads[0].numel()
+        )
+        return *grads, *[None] * (8 - len(grads))
 
 
 @compiled
@@ -192,10 +194,15 @@ def _differentiate(
             # On a kink the two cuts' risks stay equal; elsewhere beta is the worst case's mean.
             share = (1 - 2 * side) / bend if on_kink else (1 - mix if side else mix)
             scale = grad[q] * share / mass
-            for i in range(count):
-                is_high, is_admitted = cuts[q, side, i] & HIGH > 0, cuts[q, side, i] & ADMITTED > 0
-                offset = (high[i] if is_high else low[i]) - beta
+            cut, by_low, by_high = cuts[q, side], grads[0, q], grads[1, q]
+            for i in range(count if scale else 0):
+                is_high, is_admitted = cut[i] & HIGH > 0, cut[i] & ADMITTED > 0
+                below, above, least, most = low[i], high[i], lo[i], hi[i]
+                offset = (above if is_high else below) - beta
                 slope, loss = _piece(offset, is_high, level)
-                weight = hi[i] if is_admitted else lo[i]
-                grads[1 if is_high else 0, q, i] += scale * weight * (-slope if on_kink else 1.0)
-                grads[3 if is_admitted else 2, q, i] += scale * (loss - risk if on_kink else offset)
+                pull = scale * (most if is_admitted else least) * (-slope if on_kink else 1.0)
+                by_low[i] += 0.0 if is_high else pull
+                by_high[i] += pull if is_high else 0.0
+                if len(grads) > 2:
+                    gain = scale * (loss - risk if on_kink else offset)
+                    grads[3 if is_admitted else 2, q, i] += gain

@@ -1,0 +1,1 @@
+"""Time the layer side by side with what a user could pick instead."""

@@ -1,0 +1,49 @@
+"""Print the speed goals beside their measurements, or other tables of times, as Markdown."""
+
+import argparse
+import itertools
+from collections.abc import Callable, Iterable
+
+import torch
+
+from . import goals, sweeps
+
+GOALS: dict[str, Callable[[], Iterable[goals.Row]]] = {
+    "cvxpylayers": goals.against_cvxpylayers,
+    "cdist": goals.against_cdist,
+    "faiss": goals.against_faiss,
+    "linear": goals.against_linear,
+    "memory": goals.memory,
+    "start-up": goals.start_up,
+}
+OTHERS: dict[str, Callable[[], Iterable[goals.Row]]] = {
+    "sizes": sweeps.sizes,
+    "features": sweeps.features,
+    "growth": sweeps.growth,
+    "cuda": lambda: itertools.chain([goals.HEADER], goals.against_cdist("cuda")),
+}
+
+
+def print_table(rows: Iterable[goals.Row]) -> None:
+    for number, row in enumerate(rows):
+        print("| " + " | ".join(row) + " |", flush=True)
+        if number == 0:
+            print("| --- " * len(row) + "|")
+    print()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*GOALS, *OTHERS], default=list(GOALS))
+    names = parser.parse_args().only
+    torch.manual_seed(0)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
+    if measured := [GOALS[name]() for name in names if name in GOALS]:
+        print_table(itertools.chain([goals.HEADER], *measured))
+    for name in names:
+        if name in OTHERS:
+            print_table(OTHERS[name]())
+
+
+if __name__ == "__main__":
+    main()

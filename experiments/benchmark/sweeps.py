@@ -1,0 +1,85 @@
+"""Times over sizes and features: each yields a header, then rows."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from drcme_torch import drcme
+
+from . import peers
+from .goals import Row, memory_growth
+from .timing import as_call, side_by_side
+from .workloads import embeddings, filled, targets_for
+
+FEATURES: dict[str, dict[str, Any]] = {
+    "scalar": {},
+    "classes": {"num_classes": 10},
+    "three quantiles": {"quantile": [0.1, 0.5, 0.9]},
+    "Huber `loss_fn`": {"loss_fn": partial(F.huber_loss, reduction="none")},
+    "ten outputs, 2-norm": {"out_features": 10},
+    "ten outputs, ∞-norm": {"out_features": 10, "norm": math.inf},
+    "cosine": {"distance": "cosine"},
+    "Manhattan": {"distance": "manhattan"},
+    "callable (`torch.cdist`)": {"distance": torch.cdist},
+    "SOCP, scalar": {"backend": "socp"},
+}
+BATCHES = (1, 32, 256, 4096)
+quickly = partial(side_by_side, seconds=0.02, rounds=3)
+
+
+def sizes() -> Iterator[Row]:
+    """The default layer's milliseconds, and its speed against `cdist` + `topk`."""
+    yield "bank", "pass", *(f"{batch:,} queries" for batch in BATCHES)
+    shapes = [("noise", rows, 64) for rows in (100, 1000, 10_000, 100_000, 1_000_000)]
+    shapes += [("noise", 30_000, 16), ("noise", 30_000, 768), ("trained", 30_000, 64)]
+    for kind, rows, width in shapes:
+        points = embeddings(kind, rows + max(BATCHES), width)
+        keys, queries, targets = points[:rows], points[rows:], targets_for(rows)
+        head, peer = filled(keys, targets), peers.softmax_head(keys, targets)
+        for backward in (False, True):
+            cells = []
+            for batch in BATCHES:
+                # The peer holds every distance at once, several times over.
+                heads = (head, peer) if batch * rows <= 2**27 else (head,)
+                own, *other = quickly(*(as_call(h, queries[:batch], backward) for h in heads))
+                cells.append(f"{own:.2f}" + "".join(f" ({t / own:.1f}×)" for t in other))
+            yield f"{rows:,} × {width}, {kind}", "backward" if backward else "forward", *cells
+
+
+def features() -> Iterator[Row]:
+    """Milliseconds of each feature, for 256 queries on 20,000 × 64."""
+    yield "feature", "layer", "layer, backward", "`drcme`", "`drcme`, backward", "`solve`"
+    keys, queries = embeddings("clusters", 20_256, 64).split(20_000)
+    for name, options in FEATURES.items():
+        targets = targets_for(len(keys), options.get("out_features"), options.get("num_classes"))
+        head = filled(keys, targets, **options)
+        shared = {key: value for key, value in options.items() if key != "out_features"}
+        function = partial(drcme, keys=keys, targets=targets, **shared)
+        heads: list[peers.Head] = [head, function]
+        calls = [as_call(h, queries, backward) for h in heads for backward in (False, True)]
+        yield name, *(f"{time:.1f}" for time in quickly(*calls, partial(head.solve, queries)))
+
+
+def growth() -> Iterator[Row]:
+    """Time and memory as the bank grows tenfold, and the cost of adding its rows."""
+    yield (
+        "rows of width 64",
+        "2,048 queries with backward, ms",
+        "MB above the bank",
+        "`add`, µs a row",
+    )
+    for rows in (10_000, 100_000, 1_000_000):
+        megabytes, milliseconds = memory_growth(rows)
+
+        def add_all(rows: int = rows) -> None:
+            batch = torch.ones(250, 64), torch.ones(250)
+            bank = filled(*batch).bank
+            for _ in range(rows // 250 - 1):
+                bank.add(*batch)
+
+        per_row = 1e3 * quickly(add_all)[0] / rows
+        yield f"{rows:,}", f"{milliseconds:.0f}", f"{megabytes:.0f}", f"{per_row:.2f}"

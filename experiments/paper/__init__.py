@@ -1,0 +1,1 @@
+"""The experiments of Nguyen, Zhang, Blanchet, Delage and Ye (NeurIPS 2020)."""
