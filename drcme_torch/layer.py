@@ -249,7 +249,8 @@ class DRCMELayer(nn.Module):
             raise ValueError("got keys or weights without targets: give targets too, or neither")
         if not len(bank) and not bank.is_shard:
             raise ValueError(
-                "the bank is empty: call bank.fill or bank.add, or pass keys and targets"
+                "the bank is empty: call bank.fill or bank.add, or pass keys and targets. "
+                "To train without a bank, use loss(embeddings, targets)"
             )
         key_tags = None if tags is None else getattr(bank, name)
         if tags is not None and key_tags is None:

@@ -75,7 +75,9 @@ class Request:
         return replace(changed(self), options=changed(self.options))
 
     def select(self, index: Tensor | slice) -> "Request":
-        """The request of some of the queries."""
+        """The request of some of the queries, in their order."""
+        if len(self.position[index]) == len(self):
+            return self  # With one query, its shared columns would otherwise be copied.
         return self.mapped(lambda tensor: tensor[index] if len(tensor) == len(self) else tensor)
 
     def describe(self, query: int) -> str:

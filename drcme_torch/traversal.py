@@ -28,7 +28,7 @@ def traverse(request: Request, read: Reader, width: int = 0) -> Sequence[Tensor]
         cost = _numbers_per_query(request, min(width, request.rows))
         size, left = max(1, budget // cost), []
         for start in range(0, len(request), size):
-            chunk = request if size >= len(request) else request.select(slice(start, start + size))
+            chunk = request.select(slice(start, start + size))
             held += cost * len(chunk)
             settle = functools.partial(_settle, read=read, width=width)
             # Past the budget the backward pass searches again, so that it too holds one chunk.
@@ -80,7 +80,8 @@ def _padded(piece: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _tail_rows(request: Request) -> int:
     """A first guess at the rows that soft membership adds."""
-    if request.options.smoothing is not None:
+    smoothing = request.options.smoothing
+    if isinstance(smoothing, Tensor) or smoothing:
         return GROWTH * first_width(request)
     return 0 if request.default_width is None else 32
 

@@ -163,6 +163,7 @@ def test_convex_search_leaves_the_targets_range_but_not_the_bounds():
     options = {"loss_fn": lambda y, beta: (y + 100 - beta) ** 2}
     assert drcme(*data, **options).item() == pytest.approx(102)
     assert drcme(*data, **options, bounds=(0, 5)).item() == 5
+    assert drcme(*data, **options, bounds=(0, math.inf)).item() == pytest.approx(102)
     with pytest.raises(ValueError, match="loss_fn has no lowest minimiser"):
         drcme(*data, loss_fn=lambda y, beta: y - beta)
 

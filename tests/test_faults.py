@@ -57,6 +57,13 @@ def test_half_precision_and_autocast_give_the_float32_answer(case, dtype, distan
     assert queries.grad.isfinite().all()
 
 
+def test_inference_mode_gives_the_same_answers(case):
+    head = case.layer(learn=["rho"])
+    with torch.inference_mode():
+        answers = head.solve(case.queries.clone()), head.loss(case.queries, case.targets[:6])
+    case.close(answers, (head.solve(case.queries), head.loss(case.queries, case.targets[:6])))
+
+
 def test_every_tied_row_counts(case):
     keys = torch.eye(5).double().repeat(8, 1)
     for tied in (keys, torch.ones_like(keys)):

@@ -42,16 +42,17 @@ def minimise(problem: Problem, options: Options) -> Optimum:
 
 
 def _bracketed(risk: Risk, left: Tensor, right: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    if options.bounds is not None:
-        return torch.full_like(left, options.bounds[0]), torch.full_like(left, options.bounds[1])
+    least, most = options.bounds or (-math.inf, math.inf)
     middle = (left + right) / 2
     margin = torch.where(right > left, right - left, middle.abs().where(middle != 0, 1)) / 64
     inner = risk(middle)
     for _ in range(MAX_DOUBLINGS):
-        open_left, open_right = risk(left - margin) <= inner, risk(right + margin) < inner
+        first, last = (left - margin).clamp_min(least), (right + margin).clamp_max(most)
+        open_left = (risk(first) <= inner) & (first > least)
+        open_right = (risk(last) < inner) & (last < most)
         if not (open_left | open_right).any():
-            return left - margin, right + margin
-        left, right = left - margin * open_left, right + margin * open_right
+            return first, last
+        left, right = first.where(open_left, left), last.where(open_right, right)
         margin = margin * (1 + (open_left | open_right))
     raise ValueError("loss_fn has no lowest minimiser in beta: check the loss, or give bounds")
 
