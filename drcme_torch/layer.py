@@ -107,8 +107,7 @@ class DRCMELayer(nn.Module):
         and, with a given support, `weights=` are as for `drcme`.
         """
         if self.training or self.bank.is_shard:
-            eager = torch.compiler.disable if torch.compiler.is_compiling() else lambda call: call
-            return eager(self._estimate)(queries, keys, targets, **rows)
+            return operator.untraced(self._estimate)(queries, keys, targets, **rows)
         support = self._support(queries, keys, targets, **rows)
         return operator.estimate(queries, support, replace(self.options, smoothing=None))
 
@@ -161,8 +160,7 @@ class DRCMELayer(nn.Module):
 
         A row is never judged by a row with its own id or group.
         """
-        eager = torch.compiler.disable if torch.compiler.is_compiling() else lambda call: call
-        return eager(self._loss)(embeddings, targets, ids, groups)
+        return operator.untraced(self._loss)(embeddings, targets, ids, groups)
 
     def tune(
         self,

@@ -4,6 +4,7 @@ How far the search widens depends on the data, so the steps inside cannot be tra
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def estimate(queries: Tensor, support: Support, options: Options) -> Tensor:
     if not torch.compiler.is_compiling():
         return _direct(queries, support, options)
     if callable(options.distance) or options.loss_fn is not None:
-        return _untraced(queries, support, options)  # An operator cannot take a callable.
+        return untraced(_direct)(queries, support, options)  # An operator takes no callable.
     inputs = {"queries": queries}
     for name in _SUPPORT:
         inputs[name] = getattr(support, name)
@@ -48,8 +49,9 @@ def _direct(queries: Tensor, support: Support, options: Options) -> Tensor:
     return answers.estimate(prepare(queries, support, options))
 
 
-def _untraced(queries: Tensor, support: Support, options: Options) -> Tensor:
-    return torch.compiler.disable(_direct)(queries, support, options)
+def untraced(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`function`, outside any compiled graph. As a decorator this would import the compiler."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def _unpacked(

@@ -8,8 +8,9 @@ from torch import Tensor
 from ..request import Request
 from . import blocks
 from .cells import cells_for
+from .heap import FAR
 from .pull import ScannedDistances
-from .scan import FAR, Exclusions, scan
+from .scan import Exclusions, scan
 
 
 @dataclass(frozen=True)

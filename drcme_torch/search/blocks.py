@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..checks import check_nonnegative
 from ..request import Request, take
-from .scan import FAR
+from .heap import FAR
 
 BLOCK_NUMBERS = 2**23
 # A callable may well build the (Q, N, D) differences.

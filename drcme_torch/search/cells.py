@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..request import Request
 from .blocks import placed
-from .scan import LANES, Cells, scan
+from .scan import Cells, scan
+from .simd import LANES
 
 MIN_ROWS = 20_000
 CHUNK = 8192

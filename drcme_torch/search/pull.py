@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..first_order import refuse_second_derivative
 from ..kernels import compiled, launch
-from .scan import FAR, inverse_length
+from .heap import FAR
+from .packing import inverse_length
 
 
 class ScannedDistances(torch.autograd.Function):

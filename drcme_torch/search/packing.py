@@ -1,0 +1,131 @@
+"""Copy queries and keys into the float32 layout that the scan multiplies."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from ..kernels import compiled
+from .simd import LANES, ROWS, SLOTS, VECTORS
+
+PANEL = LANES * VECTORS
+TILE = 8 * ROWS
+
+
+class Space(NamedTuple):
+    """One thread's scratch. Panels and tiles are queries and keys, centred and scaled."""
+
+    panels: Any
+    limits: Any
+    query_norms: Any
+    active: Any
+    tile: Any
+    norms: Any
+    factors: Any
+    rows: Any
+    marks: Any
+    centre: Any
+    squares: Any
+    found: Any
+    cutoffs: Any
+
+
+def new_space(block: int, depth: int, width: int, dtype: Any) -> Space:
+    panels = math.ceil(block / PANEL)
+    return Space(
+        # Torch aligns its memory to the vectors' width.
+        panels=torch.zeros(panels, depth, PANEL, dtype=torch.float32).numpy(),
+        limits=np.empty(panels * PANEL, np.float32),
+        query_norms=np.empty(block),
+        active=np.empty(block, np.int64),
+        tile=np.zeros((TILE, depth), np.float32),
+        norms=np.zeros(TILE, np.float32),
+        factors=np.empty(TILE),
+        rows=np.empty((2, TILE), np.int64),
+        marks=np.empty(ROWS, np.int64),
+        centre=np.empty(depth, dtype),
+        squares=np.empty((block, width + SLOTS)),
+        found=np.empty((block, width + SLOTS), np.int64),
+        cutoffs=np.empty(block),
+    )
+
+
+@compiled
+def inverse_length(key: ndarray, unit: bool) -> float:
+    if not unit:
+        return 1.0
+    total = 0.0
+    for c in range(len(key)):
+        total += np.float64(key[c]) ** 2
+    return 1 / math.sqrt(total) if total > 0 else 0.0
+
+
+@compiled
+def limit_for(worst: float, scale: float, query_norm: float) -> float:
+    return worst * scale * scale * (1 + 1e-6) - query_norm + 1e-30
+
+
+@compiled
+def load_queries(
+    points: ndarray,
+    keys: ndarray,
+    unit: bool,
+    queries: ndarray,
+    count: int,
+    cell: ndarray,
+    shrink: float,
+    space: Space,
+) -> float:
+    """Fill the panels, about a centre and at a scale under which float32 loses little."""
+    centre, size = space.centre, len(cell) or len(keys)
+    sample, extent = range(0, size, size // 8 + 1), 1e-37
+    for c in range(len(centre)):
+        centre[c] = 0
+    for measuring in (False, True):
+        for position in sample:
+            key = keys[cell[position] if len(cell) else position]
+            factor = inverse_length(key, unit)
+            if measuring:
+                for c in range(len(centre)):
+                    extent = max(extent, abs(key[c] * factor - centre[c]))
+            else:
+                for c in range(len(centre)):
+                    centre[c] += key[c] * factor / len(sample)
+    for lane in range(count):
+        point = points[queries[space.active[lane]]]
+        for c in range(len(centre)):
+            extent = max(extent, abs(point[c] - centre[c]))
+    scale = float(np.float32(1 / min(extent, 1e37)))
+
+    for lane in range(len(space.limits)):
+        space.limits[lane] = -3e38
+    for lane in range(count):
+        j, panel, norm = space.active[lane], space.panels[lane // PANEL], 0.0
+        for c in range(len(centre)):
+            value = (points[queries[j], c] - centre[c]) * scale
+            panel[c, lane % PANEL] = -2 * value
+            norm += value * value
+        space.query_norms[lane] = norm * shrink
+        space.limits[lane] = limit_for(space.squares[j, 0], scale, norm * shrink)
+    return scale
+
+
+@compiled
+def load_keys(
+    keys: ndarray, unit: bool, height: int, scale: float, shrink: float, space: Space
+) -> None:
+    centre, single_scale = space.centre, np.float32(scale)
+    for i in range(height):
+        key, entries, norm = keys[space.rows[0, i]], space.tile[i], np.float32(0)
+        space.factors[i] = factor = inverse_length(key, unit)
+        if unit:
+            for c in range(len(centre)):
+                entries[c] = (key[c] * factor - centre[c]) * scale
+        else:
+            for c in range(len(centre)):
+                entries[c] = (key[c] - centre[c]) * single_scale
+        for c in range(len(centre)):
+            norm += entries[c] * entries[c]
+        space.norms[i] = norm * shrink
