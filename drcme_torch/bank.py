@@ -182,7 +182,8 @@ class Bank(nn.Module):
             wanted = " or ".join(f"(N, {shape[0]})" if shape else "(N,)" for shape in shapes)
             raise ValueError(
                 f"targets must have shape {wanted} for out_features={self.out_features} and "
-                f"num_classes={self.num_classes}, got {tuple(targets.shape)}"
+                f"num_classes={self.num_classes}, got {tuple(targets.shape)}. Class labels "
+                "need num_classes, and vectors need out_features"
             )
 
     def read_state(self, state: dict[str, Any], prefix: str) -> Rows | None:

@@ -59,6 +59,13 @@ def at_rank(distances: Tensor, rank: Number) -> Tensor:
     return value if upper == rank else value.lerp(distances[:, upper - 2 : upper - 1], upper - rank)
 
 
+def _check_size(name: str, values: Tensor) -> Tensor:
+    """Weighted sums of squares must not overflow."""
+    if not torch.linalg.vector_norm(values.detach()).item() < FAR:
+        raise ValueError(f"{name} must be far below {FAR:.0e} in size: rescale")
+    return values
+
+
 class Neighbourhood:
     """Gamma, rho and each row's membership. Every per-query value has shape (Q, 1)."""
 
@@ -110,7 +117,9 @@ class Neighbourhood:
     @cached_property
     def row_weights(self) -> Tensor | None:
         weights = self.request.weights
-        return None if weights is None else take(weights, self.found.indices).double()
+        if weights is None:
+            return None
+        return _check_size("weights", take(weights, self.found.indices).double())
 
     @cached_property
     def targets(self) -> Tensor:
@@ -196,7 +205,11 @@ class Neighbourhood:
             radii = self.budgets * (4 * self._spread() / self.spacing.where(self.spacing > 0, 1))
         else:
             radii = self.budgets
-        return Problem(self.targets, radii, *self.membership)
+        membership = self.membership
+        if self.options.num_classes is None:
+            _check_size("targets", self.targets)
+            _check_size("rho / theta", radii)
+        return Problem(self.targets, radii, *membership)
 
     def _spread(self) -> Tensor:
         """The root-mean-square distance from their mean of the targets within rank 2k."""

@@ -120,7 +120,7 @@ def laid_out(queries: Tensor, support: Support, options: Options) -> Request:
         if support.mask.dtype != torch.bool:
             raise ValueError(f"mask must be bool (True: may be used), got {support.mask.dtype}")
         mask = _per_row("mask", support.mask, shape, rows)
-        if support.mask.shape == row_shape:
+        if support.mask.shape == row_shape and not support.checked:
             support = _without_padding(support, options)
     _check_values(queries, support, options)
     if support.weights is not None:

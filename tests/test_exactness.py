@@ -96,7 +96,7 @@ def test_scalar_solver_matches_the_oracle(loss):
     level = loss.get("quantile")
     for seed in range(250):
         distances, targets, weights, options = random_problem(seed)
-        targets = targets.clip(*loss.get("bounds", (None, None)))
+        targets = targets.clip(*loss.get("bounds", (-np.inf, np.inf)))
         problem = oracle.local_problem(distances, targets, weights, **options)
         solution = solved(distances, targets, weights, options | loss)
         least = oracle.risk(problem, oracle.scalar_minimiser(problem, **loss), **loss)

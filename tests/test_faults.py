@@ -160,6 +160,8 @@ def test_the_shape_follows_the_input(case):
         ({"keys": torch.zeros(9, 2, device="meta")}, "keys are on device meta"),
         ({"keys": torch.zeros(9, 2).numpy()}, "keys must be a tensor"),
         ({"keys": torch.full((9, 2), 1e200, dtype=torch.float64)}, "rescale"),
+        ({"targets": torch.full((9,), 1e200, dtype=torch.float64)}, "targets must be far below"),
+        ({"rho": 1.0, "theta": 1e-310}, "theta must be far below"),
         ({"targets": torch.zeros(8)}, r"targets must have shape \(9,\)"),
         ({"targets": torch.zeros(9, 513)}, "1 to 512 columns"),
         ({"targets": torch.arange(9), "num_classes": 8}, "classes from 0 to 7.*got 8 in row 8"),

@@ -104,14 +104,14 @@ def test_socp_agrees_with_the_closed_form_in_value_and_gradient(name, smoothing)
     torch.testing.assert_close(*results, atol=1e-2, rtol=1e-2)
 
 
-@pytest.mark.parametrize("distance", ["euclidean", "manhattan"])
+@pytest.mark.parametrize("distance", ["euclidean", lambda a, b: (a[:, None] - b).norm(dim=2)])
 def test_a_second_derivative_is_right_or_refused(case, distance):
     def call(queries):
         return drcme(
             queries, case.keys, case.targets, smoothing=0.3, distance=distance, **case.options
         )
 
-    if case.name == "classes" and distance == "manhattan":
+    if case.name == "classes" and callable(distance):
         assert torch.autograd.gradgradcheck(call, leaf(case.queries[:2]))
         return
     queries = leaf(case.queries)

@@ -14,7 +14,9 @@ from drcme_torch.request import Support, prepare
 
 DISTANCES = {
     "euclidean": lambda a, b: (a[:, None] - b).norm(dim=2),
-    "cosine": lambda a, b: (F.normalize(a)[:, None] - F.normalize(b)).norm(dim=2),
+    "cosine": lambda a, b: (F.normalize(a, eps=1e-99)[:, None] - F.normalize(b, eps=1e-99)).norm(
+        dim=2
+    ),
     "manhattan": lambda a, b: (a[:, None] - b).abs().sum(2),
 }
 
@@ -34,7 +36,9 @@ def device_path(monkeypatch):
     count=st.integers(1, 40) | st.just(600),
     distance=st.sampled_from(list(DISTANCES)),
     dtype=st.sampled_from([torch.float32, torch.float64]),
-    layout=st.sampled_from(["plain", "offset", "far clusters", "tiny", "huge", "grid", "sorted"]),
+    layout=st.sampled_from(
+        ["plain", "offset", "far clusters", "tiny", "huge", "grid", "sorted", "wild"]
+    ),
     masked=st.booleans(),
 )
 def test_both_searches_match_brute_force(
@@ -48,6 +52,7 @@ def test_both_searches_match_brute_force(
         "tiny": points * 1e-30,
         "huge": points * 1e30,
         "grid": points.round(),
+        "wild": points * 10 ** torch.randint(-25, 26, (len(points), 1)).to(dtype),
         "sorted": points.sort(0).values,
     }[layout]
     mask = (
@@ -56,7 +61,7 @@ def test_both_searches_match_brute_force(
     mask[:, 0] = True
     support = Support(points[queries:], torch.zeros(rows), mask=mask if masked else None)
     request = prepare(points[:queries], support, Options(distance=distance))
-    exact = points.double() * (1e30 if layout == "tiny" and distance == "cosine" else 1)
+    exact = points.double()
     expected = DISTANCES[distance](exact[:queries], exact[queries:]).where(mask, search.FAR)
     count, slack = min(count, rows), 1e-15 * (distance == "cosine")
 

@@ -9,6 +9,7 @@ from ..request import Request
 from . import blocks
 from .cells import cells_for
 from .heap import FAR
+from .packing import METRICS
 from .pull import ScannedDistances
 from .scan import Exclusions, scan
 
@@ -27,14 +28,14 @@ def nearest(request: Request, width: int) -> Neighbours:
     width = min(width, request.rows)
     if _scannable(request):
         assert request.keys is not None
-        unit = request.options.distance == "cosine"
+        metric = METRICS.index(request.options.distance)
         points = blocks.placed(request.points, request).contiguous()
         keys = request.keys.squeeze(0).contiguous()
         cells = cells_for(request, width)
-        distances, indices = scan(points, keys, width, unit, _exclusions(request), cells)
+        distances, indices = scan(points, keys, width, metric, _exclusions(request), cells)
         beyond = distances[:, -1:]
         if points.requires_grad or keys.requires_grad:
-            distances = ScannedDistances.apply(points, keys, distances, indices, unit)
+            distances = ScannedDistances.apply(points, keys, distances, indices, metric)
     else:
         with torch.autocast(request.points.device.type, enabled=False):
             distances, indices, beyond = blocks.search(request, width)
@@ -59,7 +60,7 @@ def _exclusions(request: Request) -> Exclusions:
 def _scannable(request: Request) -> bool:
     return (
         request.points.is_cpu
-        and request.options.distance in ("euclidean", "cosine")
+        and request.options.distance in METRICS
         and request.keys is not None
         and len(request.keys) == 1
     )

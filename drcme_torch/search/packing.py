@@ -12,6 +12,8 @@ from .simd import LANES, ROWS, SLOTS, VECTORS
 
 PANEL = LANES * VECTORS
 TILE = 8 * ROWS
+METRICS = ("euclidean", "cosine", "manhattan")
+EUCLIDEAN, COSINE, MANHATTAN = range(3)
 
 
 class Space(NamedTuple):
@@ -36,7 +38,7 @@ def new_space(block: int, depth: int, width: int, dtype: Any) -> Space:
     panels = math.ceil(block / PANEL)
     return Space(
         # Torch aligns its memory to the vectors' width.
-        panels=torch.zeros(panels, depth, PANEL, dtype=torch.float32).numpy(),
+        panels=torch.zeros(panels, depth, PANEL, dtype=torch.float32, device="cpu").numpy(),
         limits=np.empty(panels * PANEL, np.float32),
         query_norms=np.empty(block),
         active=np.empty(block, np.int64),
@@ -53,8 +55,8 @@ def new_space(block: int, depth: int, width: int, dtype: Any) -> Space:
 
 
 @compiled
-def inverse_length(key: ndarray, unit: bool) -> float:
-    if not unit:
+def inverse_length(key: ndarray, metric: int) -> float:
+    if metric != COSINE:
         return 1.0
     total = 0.0
     for c in range(len(key)):
@@ -63,19 +65,33 @@ def inverse_length(key: ndarray, unit: bool) -> float:
 
 
 @compiled
-def limit_for(worst: float, scale: float, query_norm: float) -> float:
-    return worst * scale * scale * (1 + 1e-6) - query_norm + 1e-30
+def limit_for(worst: float, scale: float, query_norm: float, metric: int) -> float:
+    """The score above which a key cannot be nearer than the squared distance `worst`."""
+    bound = math.sqrt(worst) * scale if metric == MANHATTAN else worst * scale * scale
+    return bound * (1 + 1e-6) - query_norm + 1e-30
+
+
+@compiled
+def _own_term(vector: ndarray, metric: int) -> float:
+    """A vector's part of a score, less enough to keep the score a lower bound after rounding."""
+    total, rounding = np.float32(0), (len(vector) + 8) * 2.0**-22
+    if metric == MANHATTAN:
+        for c in range(len(vector)):
+            total += abs(vector[c])
+        return -rounding * float(total)
+    for c in range(len(vector)):
+        total += vector[c] * vector[c]
+    return (1 - rounding) * float(total)
 
 
 @compiled
 def load_queries(
     points: ndarray,
     keys: ndarray,
-    unit: bool,
+    metric: int,
     queries: ndarray,
     count: int,
     cell: ndarray,
-    shrink: float,
     space: Space,
 ) -> float:
     """Fill the panels, about a centre and at a scale under which float32 loses little."""
@@ -86,7 +102,7 @@ def load_queries(
     for measuring in (False, True):
         for position in sample:
             key = keys[cell[position] if len(cell) else position]
-            factor = inverse_length(key, unit)
+            factor = inverse_length(key, metric)
             if measuring:
                 for c in range(len(centre)):
                     extent = max(extent, abs(key[c] * factor - centre[c]))
@@ -102,30 +118,26 @@ def load_queries(
     for lane in range(len(space.limits)):
         space.limits[lane] = -3e38
     for lane in range(count):
-        j, panel, norm = space.active[lane], space.panels[lane // PANEL], 0.0
+        j, panel, entries = space.active[lane], space.panels[lane // PANEL], space.tile[0]
         for c in range(len(centre)):
-            value = (points[queries[j], c] - centre[c]) * scale
-            panel[c, lane % PANEL] = -2 * value
-            norm += value * value
-        space.query_norms[lane] = norm * shrink
-        space.limits[lane] = limit_for(space.squares[j, 0], scale, norm * shrink)
+            entries[c] = (points[queries[j], c] - centre[c]) * scale
+        for c in range(len(centre)):
+            panel[c, lane % PANEL] = entries[c] if metric == MANHATTAN else -2 * entries[c]
+        space.query_norms[lane] = norm = _own_term(entries, metric)
+        space.limits[lane] = limit_for(space.squares[j, 0], scale, norm, metric)
     return scale
 
 
 @compiled
-def load_keys(
-    keys: ndarray, unit: bool, height: int, scale: float, shrink: float, space: Space
-) -> None:
+def load_keys(keys: ndarray, metric: int, height: int, scale: float, space: Space) -> None:
     centre, single_scale = space.centre, np.float32(scale)
     for i in range(height):
-        key, entries, norm = keys[space.rows[0, i]], space.tile[i], np.float32(0)
-        space.factors[i] = factor = inverse_length(key, unit)
-        if unit:
+        key, entries = keys[space.rows[0, i]], space.tile[i]
+        space.factors[i] = factor = inverse_length(key, metric)
+        if metric == COSINE:
             for c in range(len(centre)):
                 entries[c] = (key[c] * factor - centre[c]) * scale
         else:
             for c in range(len(centre)):
                 entries[c] = (key[c] - centre[c]) * single_scale
-        for c in range(len(centre)):
-            norm += entries[c] * entries[c]
-        space.norms[i] = norm * shrink
+        space.norms[i] = _own_term(entries, metric)

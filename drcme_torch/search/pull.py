@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..first_order import refuse_second_derivative
 from ..kernels import compiled, launch
 from .heap import FAR
-from .packing import inverse_length
+from .packing import COSINE, MANHATTAN, inverse_length
 
 
 class ScannedDistances(torch.autograd.Function):
@@ -17,10 +18,10 @@ class ScannedDistances(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, points: Tensor, keys: Tensor, distances: Tensor, indices: Tensor, unit: bool
+        ctx: Any, points: Tensor, keys: Tensor, distances: Tensor, indices: Tensor, metric: int
     ) -> Tensor:
         ctx.save_for_backward(points, keys, distances, indices)
-        ctx.unit = unit
+        ctx.metric = metric
         return distances.view_as(distances)
 
     @staticmethod
@@ -30,7 +31,7 @@ class ScannedDistances(torch.autograd.Function):
         to_keys = ctx.needs_input_grad[1]
         grad_points = torch.zeros_like(points)
         grad_keys = keys.new_zeros(keys.shape if to_keys else (0, 0))
-        arrays = (points, keys, ctx.unit, distances, indices, grad.contiguous())
+        arrays = (points, keys, ctx.metric, distances, indices, grad.contiguous())
         # Queries share keys, so one thread alone writes the keys' gradient.
         work = 0 if to_keys else grad.numel() * points.shape[1] // 4
         launch(_pull, len(points), *arrays, grad_points, grad_keys, work=work)
@@ -43,7 +44,7 @@ def _pull(
     stop: int,
     points: ndarray,
     keys: ndarray,
-    unit: bool,
+    metric: int,
     distances: ndarray,
     indices: ndarray,
     grad: ndarray,
@@ -55,13 +56,20 @@ def _pull(
             distance, row = distances[q, j], indices[q, j]
             if distance == 0 or distance == FAR:
                 continue
-            pull, factor = grad[q, j] / distance, inverse_length(keys[row], unit)
+            if metric == MANHATTAN:
+                for c in range(points.shape[1]):
+                    pull = grad[q, j] * np.sign(points[q, c] - keys[row, c])
+                    grad_points[q, c] += pull
+                    if len(grad_keys):
+                        grad_keys[row, c] -= pull
+                continue
+            pull, factor = grad[q, j] / distance, inverse_length(keys[row], metric)
             for c in range(points.shape[1]):
                 grad_points[q, c] += pull * (points[q, c] - keys[row, c] * factor)
             if len(grad_keys):
                 # Scaling a key to length 1 removes the part of its gradient along itself.
                 along = 1.0
-                if unit:
+                if metric == COSINE:
                     along = 0.0
                     for c in range(points.shape[1]):
                         along += points[q, c] * keys[row, c] * factor

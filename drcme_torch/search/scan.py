@@ -1,6 +1,6 @@
-"""Exact Euclidean and cosine search on the CPU, in one pass over the keys.
+"""Exact search on the CPU, in one pass over the keys.
 
-A float32 product gives a lower bound on each squared distance, rounding included. Only a row whose
+A float32 score gives a lower bound on each distance, rounding included. Only a row whose
 bound could beat the query's farthest kept row is measured, in float64, and enters its heap.
 """
 
@@ -14,7 +14,17 @@ from torch import Tensor
 
 from ..kernels import compiled, launch
 from . import heap
-from .packing import PANEL, TILE, Space, limit_for, load_keys, load_queries, new_space
+from .packing import (
+    EUCLIDEAN,
+    MANHATTAN,
+    PANEL,
+    TILE,
+    Space,
+    limit_for,
+    load_keys,
+    load_queries,
+    new_space,
+)
 from .simd import LANES, ROWS, SLOTS, VECTORS, lowest_bit, mark_close, prefetch
 
 BLOCK = 256  # Queries that share one pass over the keys.
@@ -41,11 +51,11 @@ def scan(
     points: Tensor,
     keys: Tensor,
     width: int,
-    unit: bool,
+    metric: int,
     exclusions: Exclusions | None = None,
     cells: Cells | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Sorted distances and indices of the `width` nearest keys, at length 1 if `unit`."""
+    """Sorted distances and indices of the `width` nearest keys."""
     (queries, depth), rows, threads = points.shape, len(keys), torch.get_num_threads()
     # A few queries cannot keep the threads busy, so the threads share out the keys instead.
     few = queries <= LANES * threads and rows > 100 * width * threads
@@ -55,7 +65,7 @@ def scan(
     if cells is None:
         homes, order = np.empty(0, np.int64), np.arange(queries)
     else:  # Queries that start in the same cell go together.
-        homes = scan(points, torch.from_numpy(cells.centres), 1, False)[1].numpy()[:, 0]
+        homes = scan(points, torch.from_numpy(cells.centres), 1, EUCLIDEAN)[1].numpy()[:, 0]
         order = homes.argsort()
     distances = np.empty((queries, parts, width))
     indices = np.empty((queries, parts, width), np.int64)
@@ -65,7 +75,7 @@ def scan(
         tasks,
         points,
         arrays,
-        unit,
+        metric,
         exclusions or Exclusions(),
         cells or Cells(),
         homes,
@@ -84,8 +94,12 @@ def scan(
 
 
 @compiled
-def _square(point: ndarray, key: ndarray, factor: float) -> float:
+def _square(point: ndarray, key: ndarray, factor: float, metric: int) -> float:
     total = 0.0
+    if metric == MANHATTAN:
+        for c in range(len(key)):
+            total += abs(point[c] - key[c])
+        return total * total
     for c in range(len(key)):
         total += (point[c] - key[c] * factor) ** 2
     return total
@@ -97,7 +111,7 @@ def _scan(
     stop: int,
     points: ndarray,
     keys: ndarray,
-    unit: bool,
+    metric: int,
     exclusions: Exclusions,
     cells: Cells,
     homes: ndarray,
@@ -132,7 +146,17 @@ def _scan(
             guess = guess and len(keys) < 100 * width  # Beyond, heaps cost less than mending might.
             if count:
                 _sweep(
-                    points, keys, unit, exclusions, queries, count, rows, part, parts, guess, space
+                    points,
+                    keys,
+                    metric,
+                    exclusions,
+                    queries,
+                    count,
+                    rows,
+                    part,
+                    parts,
+                    guess,
+                    space,
                 )
         for j, q in enumerate(queries):
             heap.unload(space.squares[j], space.found[j], distances[q, part], indices[q, part])
@@ -144,14 +168,14 @@ def _is_due(point: ndarray, home: int, worst: float, cells: Cells, visit: int) -
     if cell < 0 or cell == home:
         return visit == home
     reach = (math.sqrt(worst) + cells.radii[cell]) * (1 + 1e-9)
-    return _square(point, cells.centres[cell], 1.0) <= reach * reach
+    return _square(point, cells.centres[cell], 1.0, EUCLIDEAN) <= reach * reach
 
 
 @compiled
 def _sweep(
     points: ndarray,
     keys: ndarray,
-    unit: bool,
+    metric: int,
     exclusions: Exclusions,
     queries: ndarray,
     count: int,
@@ -166,9 +190,7 @@ def _sweep(
     panels, limits, query_norms, active, tile, norms, factors, rows, marks = space[:9]
     squares, found, cutoffs = space.squares, space.found, space.cutoffs
     width, size = squares.shape[1] - SLOTS, len(cell) or len(keys)
-    # |a|^2 + |b|^2 shrunk by this, less 2ab, is below |a - b|^2 after any rounding.
-    shrink = 1 - (keys.shape[1] + 8) * 2.0**-22
-    scale = load_queries(points, keys, unit, queries, count, cell, shrink, space)
+    scale = load_queries(points, keys, metric, queries, count, cell, space)
 
     # Tiles are visited in a scattered order, or sorted keys would all pass through the heap.
     tiles = (size + TILE - 1) // TILE
@@ -181,7 +203,7 @@ def _sweep(
         for i in range(TILE):
             now, then = min(top + i, size - 1), min(upcoming + i, size - 1)
             rows[0, i], rows[1, i] = (cell[now], cell[then]) if len(cell) else (now, then)
-        load_keys(keys, unit, height, scale, shrink, space)
+        load_keys(keys, metric, height, scale, space)
         # Of the final heap, about this many are among the rows so far, and rarely many more.
         expected = width * (visit + 1) / tiles
         cutoff_slot = max(0, width - int(expected + 3 * math.sqrt(expected) + 3)) if guess else 0
@@ -191,12 +213,15 @@ def _sweep(
                 if left == 0:
                     for i in range(first, first + ROWS):
                         prefetch(keys[rows[1, i]])
-                if count - left <= LANES:
-                    close = mark_close(panel, limit, tile[first:], norms[first:], marks, 1)
+                some, own = tile[first:], norms[first:]
+                if metric == MANHATTAN:
+                    close = mark_close(panel, limit, some, own, marks, VECTORS, True)
+                elif count - left <= LANES:
+                    close = mark_close(panel, limit, some, own, marks, 1, False)
                 elif count - left <= PANEL // 2:
-                    close = mark_close(panel, limit, tile[first:], norms[first:], marks, 2)
+                    close = mark_close(panel, limit, some, own, marks, 2, False)
                 else:
-                    close = mark_close(panel, limit, tile[first:], norms[first:], marks, VECTORS)
+                    close = mark_close(panel, limit, some, own, marks, VECTORS, False)
                 for i in range(first, min(first + ROWS, height) if close else first):
                     bits, row = marks[i - first], rows[0, i]
                     while bits and left + lowest_bit(bits) < count:
@@ -208,7 +233,7 @@ def _sweep(
                             continue
                         if len(key_tags) and key_tags[row] == query_tags[q]:
                             continue
-                        square = _square(points[q], keys[row], factors[i])
+                        square = _square(points[q], keys[row], factors[i], metric)
                         heap.offer(squares[j], found[j], square, row)
                         cutoffs[j] = min(cutoffs[j], squares[j, cutoff_slot])
-                        limits[lane] = limit_for(cutoffs[j], scale, query_norms[lane])
+                        limits[lane] = limit_for(cutoffs[j], scale, query_norms[lane], metric)

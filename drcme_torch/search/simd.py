@@ -28,13 +28,21 @@ def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
 
 @intrinsic(prefer_literal=True)
 def mark_close(
-    typing: Any, panel: Any, limits: Any, tile: Any, norms: Any, marks: Any, vectors: Any
+    typing: Any,
+    panel: Any,
+    limits: Any,
+    tile: Any,
+    norms: Any,
+    marks: Any,
+    vectors: Any,
+    absolute: Any,
 ) -> Any:
     """Compare ROWS keys with `vectors` x LANES queries, and tell whether any pair is close.
 
-    Bit j of marks[i] is set unless norms[i] + tile[i] . panel[:, j] > limits[j].
+    Bit j of marks[i] is set unless norms[i] + tile[i] . panel[:, j] > limits[j]. If `absolute`,
+    the sum of absolute differences takes the place of the product.
     """
-    if not isinstance(vectors, types.IntegerLiteral):
+    if not (isinstance(vectors, types.Literal) and isinstance(absolute, types.Literal)):
         return None
     count = vectors.literal_value
 
@@ -44,9 +52,18 @@ def mark_close(
             for kind, value in zip(signature.args[:5], arguments, strict=False)
         )
         width, stride = cgutils.unpack_tuple(builder, panel.shape)
-        multiply_add = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(_FLOATS, [_FLOATS] * 3), f"llvm.fmuladd.v{LANES}f32"
-        )
+
+        def call(name: str, *operands: Any) -> Any:
+            kind = ir.FunctionType(_FLOATS, [_FLOATS] * len(operands))
+            name = f"llvm.{name}.v{LANES}f32"
+            return builder.call(
+                cgutils.get_or_insert_function(builder.module, kind, name), operands
+            )
+
+        def accumulate(key: Any, query: Any, total: Any) -> Any:
+            if absolute.literal_value:
+                return builder.fadd(total, call("fabs", builder.fsub(key, query)))
+            return call("fmuladd", key, query, total)
 
         def load_vectors(start: Any) -> list[Any]:
             pointer = builder.bitcast(start, _FLOATS.as_pointer())
@@ -64,8 +81,7 @@ def mark_close(
             for i, row in enumerate(sums):
                 key = broadcast(tile, builder.add(builder.mul(_INDEX(i), width), loop.index))
                 for query, total in zip(queries, row, strict=True):
-                    product = builder.call(multiply_add, [key, query, builder.load(total)])
-                    builder.store(product, total)
+                    builder.store(accumulate(key, query, builder.load(total)), total)
 
         bounds = load_vectors(limits.data)
         any_bits = _INDEX(0)
@@ -79,7 +95,7 @@ def mark_close(
             any_bits = builder.or_(any_bits, bits)
         return builder.icmp_unsigned("!=", any_bits, _INDEX(0))
 
-    return types.boolean(panel, limits, tile, norms, marks, vectors), generate
+    return types.boolean(panel, limits, tile, norms, marks, vectors, absolute), generate
 
 
 @intrinsic

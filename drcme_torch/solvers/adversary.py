@@ -37,7 +37,7 @@ def admit(values: ndarray, lo: ndarray, hi: ndarray, count: int) -> tuple[float,
     top, threshold = values[0], values[0]
     for i in range(count):
         top, threshold = max(top, values[i]), min(threshold, values[i])
-    while True:
+    for _ in range(count + 2):  # Each pass but the last two drops a row.
         total = mass = 0.0
         for i in range(count):
             low, high = lo[i], hi[i]
@@ -46,8 +46,9 @@ def admit(values: ndarray, lo: ndarray, hi: ndarray, count: int) -> tuple[float,
             mass += weight
         level = min(total / mass, top)
         if not level > threshold:
-            return threshold, total / mass, mass
+            break
         threshold = level
+    return threshold, total / mass, mass
 
 
 @compiled

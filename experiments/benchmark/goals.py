@@ -75,10 +75,13 @@ def against_faiss() -> Iterator[Row]:
 
 
 def against_linear() -> Iterator[Row]:
-    own, other = side_by_side(training_step(False), training_step(True), rounds=21)
-    met = "yes" if own <= 1.1 * other else "**no**"
-    what = "MNIST training step, linear head"
-    yield what, f"{own:.2f}", f"{other:.2f}", f"{own / other - 1:+.1%}", "+10%", met
+    for name, width in (("`train_mnist`'s encoder", 16), ("the study's full-MNIST encoder", 32)):
+        own, other = side_by_side(
+            training_step(width, False), training_step(width, True), rounds=21
+        )
+        met = "yes" if own <= 1.1 * other else "**no**"
+        what = f"training step, linear head; {name}"
+        yield what, f"{own:.2f}", f"{other:.2f}", f"{own / other - 1:+.1%}", "+10%", met
 
 
 def memory_growth(rows: int, training: bool = False) -> tuple[float, float]:

@@ -33,7 +33,7 @@ quickly = partial(side_by_side, seconds=0.02, rounds=3)
 
 def sizes() -> Iterator[Row]:
     """The default layer's milliseconds, and its speed against `cdist` + `topk`."""
-    yield "bank", "pass", *(f"{batch:,} queries" for batch in BATCHES)
+    yield "bank", "pass", *(f"batch {batch:,}" for batch in BATCHES)
     shapes = [("noise", rows, 64) for rows in (100, 1000, 10_000, 100_000, 1_000_000)]
     shapes += [("noise", 30_000, 16), ("noise", 30_000, 768), ("trained", 30_000, 64)]
     for kind, rows, width in shapes:

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 Call = Callable[[], object]
+WARM_UP = 2
 
 
 def side_by_side(*calls: Call, seconds: float = 0.15, rounds: int = 5) -> list[float]:
     """The median milliseconds of each call. They take turns, so that drift affects them alike."""
     times: list[list[float]] = [[] for _ in calls]
-    for call in calls:
+    for call in calls * WARM_UP:
         call()
     for _ in range(rounds):
         for call, record in zip(calls, times, strict=True):
