@@ -26,6 +26,9 @@ WIDTH_RANGE = (1e-3, 0.15)
 TOLERANCE = 0.4
 # A row's loss is (1 - share^POWER) / POWER. It is bounded, so a wrong label has little pull.
 POWER = 0.75
+# The same for the error of class probabilities. A larger rho sharpens them, so at a higher power
+# it would grow past the value that predicts best, and at a lower one shrink towards 0.
+ERROR_POWER = 0.5
 # The error's gradient to the encoder is noisy: it comes from the few rows at the edges.
 ERROR_WEIGHT = 0.02
 # With fewer classes, even a small batch holds enough pairs.
@@ -76,7 +79,7 @@ class BatchLoss(nn.Module):
 
         agreement = _agreement(targets) if options.num_classes is None else partners
         shares = _shares(_distances(points, keys, options), agreement.to(points), others, options)
-        loss = _share_losses(shares[partners.any(1)]).mean()
+        loss = _share_losses(shares[partners.any(1)], POWER).mean()
         if options.num_classes is None or _learns(options):
             loss = loss + ERROR_WEIGHT * _error(embeddings, targets, row_tags, scored, options)
         return loss
@@ -115,8 +118,8 @@ def _batch_width(distances: Tensor, others: Tensor) -> Tensor:
     return (WIDTH * deviation).clamp(WIDTH_RANGE[0] * mean, WIDTH_RANGE[1] * mean).clamp_min(TINY)
 
 
-def _share_losses(shares: Tensor) -> Tensor:
-    return (1 - shares.clamp_min(TINY) ** POWER) / POWER
+def _share_losses(shares: Tensor, power: float) -> Tensor:
+    return (1 - shares.clamp_min(TINY) ** power) / power
 
 
 def _distances(points: Tensor, keys: Tensor, options: Options) -> Tensor:
@@ -162,7 +165,8 @@ def _error(
     request = replace(prepare(embeddings[scored], support, options), default_width=default_width)
     estimate, truth = answers.estimate(request), targets[scored]
     if options.num_classes is not None:
-        return _share_losses(prediction_losses(estimate, truth, options).neg().exp()).mean()
+        probabilities = prediction_losses(estimate, truth, options).neg().exp()
+        return _share_losses(probabilities, ERROR_POWER).mean()
 
     def mean_error(estimate: Tensor) -> Tensor:
         losses = prediction_losses(estimate, truth, options)
