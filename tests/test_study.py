@@ -81,7 +81,7 @@ def test_every_classifier_beats_chance(study):
 @pytest.mark.parametrize(
     ("part", "module", "name", "shape"),
     [
-        ("rho", rho, "cars-outliers", (1, 6)),
+        ("rho", rho, "cars-outliers", (2, 5)),
         ("robustness", robustness, "labels-100", (3, 3)),
         ("confidence", confidence, "labels-100", (1, 5)),
     ],

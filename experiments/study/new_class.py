@@ -1,5 +1,7 @@
 """A digit that the encoder never saw, taught by `bank.add` alone."""
 
+import torch
+
 from .methods import error, tuned_runs
 from .report import markdown, spread
 from .runs import Run, Study
@@ -28,7 +30,7 @@ def measure(run: Run) -> dict[str, list[float]]:
     accuracies: dict[str, list[float]] = {"new digit": [], "other digits": []}
     for count in ADDED:
         head, (images, labels) = run.layer(), examples.rows(slice(count))
-        head.bank.add(run.embed(images), labels)
+        head.bank.add(run.embed(images), labels, ids=len(head.bank) + torch.arange(len(labels)))
         answers = head(test.inputs)
         for group, rows in zip(accuracies.values(), (is_new, ~is_new), strict=True):
             group.append(100 - error(answers[rows], test.targets[rows]))

@@ -1,6 +1,7 @@
 """Fine-tune rho by gradient on a frozen encoder, from ten times too large and too small."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,68 +11,72 @@ from torch.nn import functional as F
 from .methods import error, tuned_runs
 from .report import band, markdown, panels, save, spread
 from .runs import Run, Study
-from .settings import SETTINGS
+from .settings import SETTINGS, Split
 
 NAMES = ("digit-outliers", "cars-outliers", "wrong-40")
 GRID = np.geomspace(0.02, 2, 13).tolist()
 STARTS = {"from ρ × 10": 10.0, "from ρ / 10": 0.1}
-STEPS, BATCH_SIZE, RATE = 300, 256, 0.1
+# Bank rows leave themselves out, and carry the bank's wrong targets.
+QUERIES = ("bank rows", "validation rows")
+STEPS, BATCH_SIZE, RATE = 200, 256, 0.1
 
 
 def report(study: Study) -> str:
-    figure, (axes_row,) = panels(1, len(NAMES))
+    figure, grid = panels(len(QUERIES), len(NAMES))
     rows = []
-    for name, axes in zip(NAMES, axes_row, strict=True):
-        results = [run.remembered("rho", measure) for run in tuned_runs(study, name, "drcme")]
-        best = [result["best"] for result in results]
-        row = [SETTINGS[name].title, *(spread(column, 3) for column in zip(*best, strict=True))]
-        band(axes, GRID, [result["curve"] for result in results], label="grid", color="gray")
-        for start, marker in zip(STARTS, "<>", strict=True):
-            rhos, errors = np.transpose([result[start] for result in results])
-            excess = 100 * (errors / np.transpose(best)[1] - 1)
-            row += [spread(rhos), f"{spread(excess, 1)} %"]
-            axes.scatter(rhos, errors, marker=marker, label=f"learnt {start}")
-        axes.set(
-            title=SETTINGS[name].title, xlabel="rho_spacing", ylabel="test error", xscale="log"
-        )
-        rows.append(row)
+    for name, column in zip(NAMES, grid.T, strict=True):
+        runs = tuned_runs(study, name, "drcme")
+        searched = [run.remembered("rho grid", search_grid) for run in runs]
+        best_rhos, best_errors = np.transpose([result["best"] for result in searched])
+        for queries, axes in zip(QUERIES, column, strict=True):
+            row = [SETTINGS[name].title, spread(best_rhos), queries]
+            band(axes, GRID, [result["curve"] for result in searched], label="grid", color="gray")
+            for (start, factor), marker in zip(STARTS.items(), "<>", strict=True):
+                learnt = [
+                    run.remembered(
+                        f"rho {queries} {factor:g}", partial(learn, queries, factor * rho)
+                    )
+                    for run, rho in zip(runs, best_rhos, strict=True)
+                ]
+                rhos, errors = np.transpose(learnt)
+                row += [spread(rhos), f"{spread(100 * (errors / best_errors - 1), 1)} %"]
+                axes.scatter(rhos, errors, marker=marker, label=f"learnt {start}")
+            axes.set(xlabel="rho_spacing", ylabel="test error", xscale="log")
+            axes.set_title(f"{row[0]}: {queries}", fontsize=10)
+            rows.append(row)
     save(figure, study.out / "rho.png")
-    learnt = [title for start in STARTS for title in (f"learnt {start}", "excess error")]
-    return markdown(["setting", "grid's ρ", "its test error", *learnt], rows)
+    titles = [title for start in STARTS for title in (f"learnt {start}", "excess error")]
+    return markdown(["setting", "grid's ρ", "learnt on", *titles], rows)
 
 
-def measure(run: Run) -> dict[str, Any]:
-    """The grid and the gradient both see the validation rows, answered from the training bank."""
-    _, validation, test = run.embedded
-
-    def errors(rho: float) -> list[float]:
-        head = run.layer(rho_spacing=rho)
-        return [error(head(split.inputs), split.targets) for split in (validation, test)]
-
-    on_validation, on_test = np.transpose([errors(rho) for rho in GRID])
-    best = int(on_validation.argmin())
-    result = {"curve": on_test.tolist(), "best": [GRID[best], on_test[best]]}
-    for start, factor in STARTS.items():
-        rho = fine_tune(run, factor * GRID[best])
-        result[start] = [rho, errors(rho)[1]]
-    return result
+def search_grid(run: Run) -> dict[str, Any]:
+    """The test error over the grid, and the point of it that is best on validation rows."""
+    on_validation, on_test = (
+        [_error(run, rho, split) for rho in GRID] for split in run.embedded[1:]
+    )
+    best = int(np.argmin(on_validation))
+    return {"curve": on_test, "best": [GRID[best], on_test[best]]}
 
 
-def fine_tune(run: Run, start: float) -> float:
-    head = run.layer(rho_spacing=start, learn=["rho"]).train()
-    steps, validation = math.ceil(run.study.budget * STEPS), run.embedded.validation
+def learn(queries: str, start: float, run: Run) -> tuple[float, float]:
+    """The rho that gradient descent finds, and its test error."""
+    head = run.layer(rho_spacing=float(start), learn=["rho"]).train()
+    own_rows = queries == "bank rows"
+    split = run.embedded.train if own_rows else run.embedded.validation
+    loss = F.l1_loss if run.setting.num_classes is None else F.cross_entropy
+    steps = math.ceil(run.study.budget * STEPS)
     optimiser = torch.optim.Adam(head.parameters(), RATE, betas=(0.9, 0.9))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     torch.manual_seed(run.seed)
     for _ in range(steps):
-        queries, targets = validation.rows(torch.randperm(len(validation.targets))[:BATCH_SIZE])
-        answers = head(queries)
-        # For classes, the expected share of wrong answers.
-        loss = (
-            F.nll_loss(answers.exp(), targets) if answers.ndim > 1 else F.l1_loss(answers, targets)
-        )
+        rows = torch.randperm(len(split.targets))[:BATCH_SIZE]
+        answers = head(split.inputs[rows], ids=rows if own_rows else None)
         optimiser.zero_grad()
-        loss.backward()
+        loss(answers, split.targets[rows]).backward()
         optimiser.step()
         schedule.step()
-    return float(head.rho)
+    return float(head.rho), _error(run, float(head.rho), run.embedded.test)
+
+
+def _error(run: Run, rho: float, split: Split) -> float:
+    return error(run.layer(rho_spacing=rho)(split.inputs), split.targets)

@@ -84,7 +84,8 @@ class Run:
     def layer(self, **options: Any) -> DRCMELayer:
         """An exact head whose bank holds the training rows, wrong targets and all."""
         head = DRCMELayer(EMBEDDING_SIZE, num_classes=self.setting.num_classes, **options)
-        head.bank.add(*self.embedded.train)
+        keys, targets = self.embedded.train
+        head.bank.add(keys, targets, ids=torch.arange(len(keys)))
         return head.eval()
 
     def remembered(self, name: str, measure: Callable[["Run"], Any]) -> Any:
