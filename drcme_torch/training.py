@@ -15,6 +15,7 @@ from .class_memory import ClassMemory
 from .neighbourhood import Neighbourhood, default_rank
 from .options import DEFAULT_RHO_SPACING, SETTINGS, Options
 from .request import Support, prepare
+from .search.blocks import unit_length
 from .solvers.losses import prediction_losses
 
 # The disagreement's width, as a share of the standard deviation of the batch's distances.
@@ -65,7 +66,7 @@ class BatchLoss(nn.Module):
         if options.smoothing is not None and options.smoothing == 0:
             return _error(embeddings, targets, row_tags, scored, options)
 
-        points = keys = _unit_length(embeddings) if options.distance == "cosine" else embeddings
+        points = keys = unit_length(embeddings) if options.distance == "cosine" else embeddings
         key_targets = targets
         if memory := self._memory_for(points, scored, options):
             old_keys, old_targets, visible = memory.exchange(
@@ -129,11 +130,6 @@ def _distances(points: Tensor, keys: Tensor, options: Options) -> Tensor:
         return torch.cdist(points, keys, p=1)
     centre = points.detach().mean(0)  # The matrix product would lose a spread to a large offset.
     return torch.cdist(points - centre, keys - centre)
-
-
-def _unit_length(embeddings: Tensor) -> Tensor:
-    lengths = torch.linalg.vector_norm(embeddings, dim=1, keepdim=True)
-    return embeddings / lengths.where(lengths > 0, torch.inf)
 
 
 def _agreement(targets: Tensor) -> Tensor:

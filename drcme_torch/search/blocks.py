@@ -24,8 +24,11 @@ def search(request: Request, width: int) -> tuple[Tensor, Tensor, Tensor]:
 def placed(vectors: Tensor, request: Request) -> Tensor:
     """Vectors as the distance sees them: float64, and of length 1 for the cosine."""
     vectors = vectors.double()
-    if request.options.distance != "cosine":
-        return vectors
+    return unit_length(vectors) if request.options.distance == "cosine" else vectors
+
+
+def unit_length(vectors: Tensor) -> Tensor:
+    """Each vector at length 1; a zero vector stays zero."""
     length = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
     return vectors / length.where(length > 0, torch.inf)
 
