@@ -198,7 +198,7 @@ def test_the_lowest_of_several_quantiles_is_returned():
     assert drcme(*data, loss_fn=lambda y, b: (y - b).abs(), rho=0.0).item() == pytest.approx(4)
 
 
-def test_levels_do_not_cross_and_are_exact_where_their_minimisers_do_not():
+def test_levels_in_one_call_are_exact_and_do_not_cross():
     data = (
         torch.randn(500, 2).double(),
         torch.randn(200, 2).double(),
@@ -207,7 +207,8 @@ def test_levels_do_not_cross_and_are_exact_where_their_minimisers_do_not():
     levels = [0.9, 0.1, 0.5, 0.55]
     together = drcme(*data, quantile=levels)[:, [1, 2, 3, 0]]
     alone = torch.stack([drcme(*data, quantile=level) for level in sorted(levels)], 1)
-    assert torch.equal(together, alone.sort(1).values)
+    torch.testing.assert_close(together, alone, atol=1e-12, rtol=0)
+    assert (together.diff(dim=1) >= 0).all()
 
 
 def test_descent_on_the_risk_reaches_the_estimate():

@@ -63,6 +63,6 @@ def _through_socp(problem: Problem, options: Options) -> Optimum:
 
 
 def _uncrossed(estimates: Tensor, options: Options) -> Tensor:
-    """Each level has its own worst case, so minimisers can cross: put them in the levels' order."""
+    """Put the estimates in their levels' order, which rounding or a cone solver may have upset."""
     ranks = torch.tensor(options.levels, device=estimates.device).argsort().argsort()
     return estimates.view(-1, len(ranks)).sort(dim=1, stable=True).values[:, ranks].flatten()
