@@ -43,8 +43,6 @@ def certified_radius(request: Request) -> Tensor:
     """How far every distance may change before a query's class does."""
     if request.options.num_classes is None:
         raise ValueError("certified_radius needs num_classes: for regression, see lower and upper")
-    if request.options.smoothing is not None and torch.as_tensor(request.options.smoothing).any():
-        raise ValueError("certified_radius covers the exact estimator: leave smoothing out")
     return _answered(request, lambda local: [radius_of(local)], certificate_width(request))[0]
 
 

@@ -41,9 +41,14 @@ def default_rank(usable: int | Tensor) -> Number:
     return round(usable ** (1 / 3))
 
 
+def rank_of(request: Request) -> Number:
+    """The given k, or the default."""
+    return default_rank(request.usable) if request.options.k is None else request.options.k
+
+
 def first_width(request: Request) -> int:
     """A number of rows that holds every rank in use, and one more to show where ties end."""
-    k = default_rank(request.usable) if request.options.k is None else request.options.k
+    k = rank_of(request)
     return math.ceil(2 * (k.max().item() if isinstance(k, Tensor) else k)) + 1
 
 
@@ -72,7 +77,7 @@ class Neighbourhood:
     def __init__(self, request: Request, found: Neighbours) -> None:
         self.request, self.options = request, request.options
         self.found, self.distances = found, found.distances
-        self.k = default_rank(request.usable) if self.options.k is None else self.options.k
+        self.k = rank_of(request)
 
     @cached_property
     def kth_distance(self) -> Tensor:

@@ -33,6 +33,7 @@ from .digits import (
     Source,
     add_data_options,
     augment,
+    hold_out,
     load_digits,
     one_cycle_adamw,
 )
@@ -52,10 +53,8 @@ class DigitData(LightningDataModule):
 
     def __init__(self, source: Source, data_dir: Path) -> None:
         super().__init__()
-        images, digits = load_digits(source, data_dir)
-        cut = len(digits) * 11 // 12
-        self.train = _with_ids(images[:cut], digits[:cut])
-        self.validation = _with_ids(images[cut:], digits[cut:])
+        train, validation = hold_out(load_digits(source, data_dir))
+        self.train, self.validation = _with_ids(*train), _with_ids(*validation)
         self.test = _with_ids(*load_digits(source, data_dir, train=False))
 
     def train_dataloader(self) -> DataLoader:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from drcme_torch import DRCMELayer
 
-from ..digits import EMBEDDING_SIZE, Source, load_digits
+from ..digits import EMBEDDING_SIZE, Source, hold_out, load_digits
 from .fitting import Model, fit
 from .heads import build_head
 from .settings import SETTINGS, Data, Split
@@ -32,10 +32,8 @@ class Study:
 
     @cached_property
     def digits(self) -> Data:
-        """The last twelfth of the training images, 5,000 of full MNIST, is for validation."""
-        train, test = (Split(*load_digits(self.source, self.data_dir, t)) for t in (True, False))
-        cut = len(train.targets) * 11 // 12
-        return Data(train.rows(slice(cut)), train.rows(slice(cut, None)), test)
+        train, test = (load_digits(self.source, self.data_dir, t) for t in (True, False))
+        return Data(*(Split(*part) for part in (*hold_out(train), test)))
 
     def seeds_of(self, name: str) -> range:
         return range(min(self.seeds, SETTINGS[name].seeds))
