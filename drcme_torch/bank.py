@@ -148,7 +148,9 @@ class Bank(nn.Module):
         rows, positions = dict(self._table.rows), self._positions(changed["ids"])
         check_alike(changed, rows)
         self._empty().check_new(changed["ids"])
-        for name in given:
+        for name in changed:  # Another rank may have given other columns.
+            if torch.equal(rows[name][positions], changed[name]):
+                continue
             dtype = torch.promote_types(rows[name].dtype, changed[name].dtype)
             rows[name] = rows[name].to(dtype).index_put((positions,), changed[name].to(dtype))
         self._table = Table(rows)

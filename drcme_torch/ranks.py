@@ -76,7 +76,9 @@ def joined(rows: Rows) -> Rows:
 
 def given_alike(rows: Rows) -> bool:
     """Whether every rank holds these same rows: then they are one set, not a set for each rank."""
-    columns = [rows["ids"].sort().values] if "ids" in rows else list(rows.values())
+    columns = list(rows.values())
+    if "ids" in rows:  # Order and keys may then differ, as shuffling and augmentation make them.
+        columns = [rows[name][rows["ids"].argsort()] for name in ("ids", "targets")]
     digest = hashlib.sha256()
     for column in columns:
         digest.update(column.cpu().contiguous().numpy().data.cast("B") if len(column) else b"")

@@ -57,6 +57,13 @@ def replicated_banks_stay_identical(rank, folder):
         head.bank.add(torch.tensor([[torch.nan if rank else 0]]), torch.zeros(1), [8 + rank])
     assert head.bank.ids.tolist() == [0, 2, 7] and head.bank.keys[:, 0].tolist() == [6, 5, 7]
 
+    # Ids that each rank numbered for itself are not the same rows, and none may be dropped.
+    with pytest.raises(ValueError, match="ids must be unique"):
+        head.bank.add(torch.zeros(1, 1), torch.tensor([float(rank)]), [20])
+    change = {"targets": torch.ones(1)} if rank else {"keys": torch.full((1, 1), 9)}
+    head.bank.update([7 if rank else 0], **change)
+    assert head.bank.keys[:, 0].tolist() == [9, 5, 7] and head.bank.targets.tolist() == [0, 0, 1]
+
     for mode, rows in (("replicated", 45), ("sharded", 23 - rank)):
         head = DRCMELayer(4, distributed=mode)
         for sampler in (DistributedSampler(dataset()), None):
