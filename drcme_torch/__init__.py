@@ -1,9 +1,10 @@
 """Distributionally robust local estimation (Nguyen et al., NeurIPS 2020) as a PyTorch head."""
 
-from .bank import Bank
+from ._bank.bank import Bank
+from ._engine.solution import Solution
+from ._learning.tuning import Tuning
 from .functional import drcme, solve, worst_case_risk
 from .layer import DRCMELayer
-from .solution import Solution
-from .tuning import Tuning
 
+__version__ = "0.2.0"
 __all__ = ["Bank", "DRCMELayer", "Solution", "Tuning", "drcme", "solve", "worst_case_risk"]

@@ -12,7 +12,7 @@ import argparse
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
@@ -77,7 +77,7 @@ class DigitModel(LightningModule):
     def __init__(
         self,
         kind: str = "classes",
-        backend: str = "closed_form",
+        backend: Literal["closed_form", "socp"] = "closed_form",
         learn_rho: bool = False,
         bfloat16: bool = False,
     ) -> None:
@@ -85,7 +85,7 @@ class DigitModel(LightningModule):
         self.save_hyperparameters()
         self.kind = kind
         self.encoder = Encoder(bfloat16=bfloat16)
-        learn = ["rho"] if learn_rho else []
+        learn: Any = ["rho"] if learn_rho else []
         self.head = DRCMELayer(EMBEDDING_SIZE, backend=backend, learn=learn, **HEADS[kind])
 
     def forward(self, images: Tensor) -> Tensor:

@@ -1,0 +1,114 @@
+"""Columns of rows that grow in amortised constant time, and are found by id."""
+
+import hashlib
+import threading
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._search.index import Index
+from .rows import Rows, check_alike, check_unique
+
+GROWTH = 1.5
+HASHED_NUMBERS = 2**20  # At a time.
+
+
+class Snapshot:
+    """One state of a table. It never changes, so a call reads it without a lock."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows, self.index = rows, Index()
+
+    def __len__(self) -> int:
+        return self.rows["keys"].shape[0]
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for equal rows, on any device and in either precision."""
+        digest = hashlib.sha256()
+        for name, column in sorted(self.rows.items()):
+            digest.update(name.encode())
+            for part in column.flatten().split(HASHED_NUMBERS):
+                digest.update((part.double() if part.is_floating_point() else part).cpu().numpy())
+        return digest.hexdigest()
+
+
+class Table:
+    """A window of rows, oldest first, that slides along its storage.
+
+    A row is never overwritten, so what a forward pass has read is still there for its backward.
+    Writers hold the lock, and publish a new snapshot last.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        self.lock = threading.RLock()
+        self.replace(rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A saved view would carry its whole storage, with the rows that left. And a spawned process
+        # receives tensors through shared memory, so they must be ones that stay alive here.
+        with self.lock, torch.inference_mode(False):
+            rows = self.snapshot.rows
+            if any(column.untyped_storage().nbytes() > column.nbytes for column in rows.values()):
+                self.replace({name: column.clone() for name, column in rows.items()})
+            return Table, (self.snapshot.rows,)
+
+    def replace(self, rows: Rows) -> None:
+        """Take these tensors as the rows."""
+        with self.lock:
+            self._storage, self._start = rows, 0
+            # Maps an id to its position plus `_departed`, so that no entry changes as rows leave.
+            self._slots: dict[int, int] | None = None
+            self._departed = 0
+            self.snapshot = Snapshot(rows)
+
+    def append(self, new: Rows, capacity: int | None = None) -> None:
+        """Copy rows in at the end; past the capacity, the oldest leave."""
+        with self.lock:
+            if len(self.snapshot):
+                check_alike(new, self.snapshot.rows)
+            check_unique(new, self._id_slots() if "ids" in new else ())
+            self._append({name: c[-(capacity or 0) :] for name, c in new.items()}, capacity)
+
+    def positions(self, ids: Tensor) -> Tensor:
+        """Where the rows with these ids are. The caller holds the lock."""
+        slots = self._id_slots()
+        try:
+            return ids.new_tensor([slots[id_] - self._departed for id_ in ids.tolist()])
+        except KeyError as error:
+            raise ValueError(f"ids must be in the bank, got {error}, which is not") from None
+
+    def _append(self, new: Rows, capacity: int | None) -> None:
+        length, count = len(self.snapshot), len(new["keys"])
+        old = self.snapshot.rows if length else {name: column[:0] for name, column in new.items()}
+        leaving = 0 if capacity is None else max(0, length + count - capacity)
+        kept, storage, start = length - leaving, self._storage, self._start + leaving
+        dtypes = {name: torch.promote_types(old[name].dtype, new[name].dtype) for name in new}
+        fits = length > 0 and start + kept + count <= len(storage["keys"])
+        if not fits or any(old[name].dtype != dtypes[name] for name in new):
+            size, storage, start = max(kept + count, int(GROWTH * kept)), {}, 0
+            for name, column in old.items():
+                storage[name] = column.new_empty((size, *column.shape[1:]), dtype=dtypes[name])
+                storage[name][:kept] = column[leaving:]
+        for name, column in new.items():
+            # Through `.data`, or autograd would think that the rows it has saved were changed.
+            storage[name].data[start + kept : start + kept + count] = column
+
+        slots, self._slots = self._slots, None
+        if slots is not None and "ids" in new:
+            for id_ in old["ids"][:leaving].tolist():
+                del slots[id_]
+            first = self._departed + length
+            slots.update((id_, slot) for slot, id_ in enumerate(new["ids"].tolist(), first))
+        rows = {name: column[start : start + kept + count] for name, column in storage.items()}
+        self._storage, self._start, self.snapshot = storage, start, Snapshot(rows)
+        self._slots, self._departed = slots, self._departed + leaving
+
+    def _id_slots(self) -> dict[int, int]:
+        if self._slots is None:
+            rows = self.snapshot.rows
+            ids = rows["ids"].tolist() if "ids" in rows else []
+            self._slots = {id_: slot for slot, id_ in enumerate(ids, self._departed)}
+        return self._slots

@@ -1,0 +1,1 @@
+"""From a request to its answers. Every call enters through `entry.run`."""

@@ -1,0 +1,185 @@
+"""The rows that a search found for each query: whether they are enough, and what they weigh."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .._inputs.options import Number, Options
+from .._inputs.request import Request
+from .._search import FAR, Neighbours
+from .balance import class_totals
+from .membership import Edges, rows_to_find, soft_membership, soft_weight
+
+# With no mandatory row, soft lower weights vanish faster than the tails of rows out of reach.
+# Holding their sum at this share of the upper weights' lets smoothing tend to the exact estimator.
+MANDATORY_FLOOR = 1e-8
+# The share of the mandatory weight that the layer's own smoothing may drop.
+TRAINING_TAIL = 1e-3
+
+
+def checked_size(name: str, values: Tensor) -> Tensor:
+    """Weighted sums of squares must not overflow."""
+    if not torch.linalg.vector_norm(values.detach()).item() < FAR:
+        raise ValueError(f"{name} must be far below {FAR:.0e} in size: rescale")
+    return values
+
+
+def _slack(request: Request) -> float:
+    """Rounding a key's numbers turns it, so keys of one direction are this far apart as cosines."""
+    if request.options.distance != "cosine" or request.keys is None:
+        return 0.0
+    return 2 * torch.finfo(request.keys.values.dtype).eps + 1e-15
+
+
+class Neighbourhood(Edges):
+    """The edges of each query, with the rows inside them."""
+
+    def __init__(self, request: Request, found: Neighbours) -> None:
+        super().__init__(found.distances, request.options, request.usable, _slack(request))
+        self.request, self.found = request, found
+
+    def under(self, options: Options) -> "Neighbourhood":
+        """The neighbourhood of settings that reach no farther, without the rows they leave."""
+        request = replace(self.request, options=options)
+        distances, indices, beyond = self.found
+        needed = Neighbourhood(request, self.found).needed.contiguous()
+        count = int(torch.searchsorted(distances, needed, right=True).max())
+        rows = slice(max(count, rows_to_find(options, self.usable)))
+        found = Neighbours(distances[:, rows].contiguous(), indices[:, rows], beyond)
+        narrow = Neighbourhood(request, found)
+        narrow.targets = self.targets[:, rows].contiguous()
+        narrow.row_weights = None if self.row_weights is None else self.row_weights[:, rows]
+        return narrow
+
+    @cached_property
+    def targets(self) -> Tensor:
+        targets = self.request.targets.take(self.found.indices)
+        if self.options.num_classes is not None:
+            return targets.long()
+        is_wide = targets.dtype == torch.float64
+        return checked_size("targets", targets) if is_wide else targets.double()
+
+    @cached_property
+    def row_weights(self) -> Tensor | None:
+        given, weights = self.request.weights, None
+        if given is not None:
+            weights = checked_size("weights", given.take(self.found.indices).double())
+        if not self.options.balanced:
+            return weights
+        totals = class_totals(self.request, self.targets)
+        return (1 if weights is None else weights) / totals.where(totals > 0, 1)
+
+    @cached_property
+    def smoothing(self) -> Tensor | None:
+        """The width of soft membership, or None where membership is exact."""
+        given = self.options.smoothing
+        if given is None:
+            # At the gap between rows, the least error is at about the same rho as without it.
+            return self.spacing / self.k if self._smooths_itself else None
+        return self.per_query(given) if isinstance(given, Tensor) or given else None
+
+    @cached_property
+    def needed(self) -> Tensor:
+        """Every row within this distance bears on the answer."""
+        if self.smoothing is not None:
+            needed = self._soft_reach
+        elif self.decay:
+            needed = self.falling_edge.detach()
+            if self.flat is not None:
+                needed = self.with_ties(self.reach).where(self.flat, needed)
+        else:
+            needed = self.with_ties(self.reach)
+        if self.options.gamma is not None:
+            needed = needed.maximum(self.with_ties(self.nearest))
+        if self._smooths_itself or (self.options.rho_unit == "rho_spacing" and not self.decay):
+            return needed.maximum(self.with_ties(self.outer_distance))
+        if self.decay and self.options.rho_unit == "rho_spacing":
+            return needed.maximum(self.without_ties(self.outer_distance.detach()))
+        return needed
+
+    def unsettled(self) -> Tensor:
+        """(Q,): the queries for which a row that bears on the answer may not have been found."""
+        return (self.found.beyond <= self.needed.clamp_max(FAR / 2))[:, 0]
+
+    @cached_property
+    def exact_membership(self) -> tuple[Tensor, Tensor]:
+        """lo and hi without smoothing."""
+        stranded = self.stranded
+        lo, hi = self.falling_membership() if self.decay else self.paper_membership()
+        if self.options.rho_value is not None and self.reach.max() >= FAR / 2:
+            lo, hi = (bound * (self.distances < FAR) for bound in (lo, hi))
+        lo, hi = lo.double(), hi.double()
+        if stranded is not None:
+            nearest = (self.distances <= self.with_ties(self.nearest)).double()
+            lo, hi = nearest.where(stranded, lo), nearest.where(stranded, hi)
+        return self._weighted(lo), self._weighted(hi)
+
+    @cached_property
+    def membership(self) -> tuple[Tensor, Tensor]:
+        """lo and hi, soft where there is smoothing."""
+        if self.smoothing is None:
+            return self.exact_membership
+        soft = self.smoothing > 0
+        soft = soft if self.stranded is None else soft & ~self.stranded
+        smoothing = self.smoothing.where(soft, 1)
+        lo, hi = soft_membership(self.distances, self.gamma, self.rho, smoothing, self.decay)
+        kept = self._weighted((self.distances <= self._soft_reach.clamp_max(FAR / 2)).double())
+        kept = kept / hi.detach()[:, :1].where(soft, 1) if self.decay else kept
+        lo, hi = lo * kept, hi * kept
+        share = lo.sum(1, keepdim=True) / hi.sum(1, keepdim=True).where(soft, 1)
+        if (share < MANDATORY_FLOOR).any():
+            lo = lo + (MANDATORY_FLOOR - share).relu() * hi
+        if soft.all():
+            return lo, hi
+        return lo.where(soft, self.exact_membership[0]), hi.where(soft, self.exact_membership[1])
+
+    @cached_property
+    def stranded(self) -> Tensor | None:
+        """The queries that have no row in reach and use the nearest, or None if there are none."""
+        fixed = self.options.gamma is not None
+        if (self.nearest if fixed else self.gamma).max().item() >= FAR / 2:
+            raise ValueError(f"queries and keys must be less than {FAR / 2:g} apart: rescale them")
+        if not fixed:
+            return None
+        stranded = self.nearest > self.with_ties(self.reach)
+        if not stranded.any():
+            return None
+        if self.options.on_empty == "nearest":
+            return stranded
+        query = int(stranded.nonzero()[0, 0])
+        gamma, rho, distance = (t[query].item() for t in (self.gamma, self.rho, self.nearest))
+        raise ValueError(
+            f"{self.request.describe(query)} has no row in reach: the nearest is {distance:.12g} "
+            f"away, with gamma={gamma:.12g} and rho={rho:.12g}. Raise rho to at least "
+            f"{distance - gamma:.15g}, give k instead of gamma, or pass on_empty='nearest'"
+        )
+
+    @property
+    def _smooths_itself(self) -> bool:
+        """Weights that fall with distance have a gradient without smoothing."""
+        return self.options.training and self.options.smoothing is None and not self.decay
+
+    @cached_property
+    def _soft_reach(self) -> Tensor:
+        """The rows beyond this distance together weigh a negligible share of the mandatory rows."""
+        assert self.smoothing is not None
+        smoothing = self.smoothing.detach()
+        inside = (self.span - self.rho).detach() / smoothing.where(smoothing > 0, 1)
+        floor = MANDATORY_FLOOR * soft_weight(inside.new_zeros(()), self.decay)
+        mandatory = soft_weight(inside, self.decay).clamp(floor, floor.new_ones(()))
+        weights = self.request.weights
+        total: Number = self.usable
+        if self.options.balanced:
+            total = self.options.num_classes or 1
+        elif weights is not None:
+            total = weights.of_queries(weights.values.sum(1, keepdim=True))
+        if self.row_weights is not None:
+            mandatory = mandatory * self.row_weights[:, :1]
+        tail = TRAINING_TAIL if self._smooths_itself else torch.finfo(self.request.dtype).eps
+        widths = torch.log(total / (tail * mandatory)) / (self.decay or 1)
+        return self.with_ties(self.reach) + smoothing * widths.detach()
+
+    def _weighted(self, membership: Tensor) -> Tensor:
+        return membership if self.row_weights is None else membership * self.row_weights

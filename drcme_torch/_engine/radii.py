@@ -1,0 +1,134 @@
+"""How far each row's target may move."""
+
+import math
+
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from .._inputs.options import Number
+from .._runtime.kernels import compiled, launch
+from .._solvers.adversary import rows_in_reach
+from .membership import rho_of
+from .neighbourhood import Neighbourhood, checked_size
+
+# With decay, the default radius is this many local deviations over the root of k.
+DEFAULT_RADIUS = 2.0
+# Scales a median absolute deviation to the standard deviation of Gaussian noise.
+NORMAL_SCALE = 1.4826
+# A target this many median deviations from the local median is an outlier.
+FENCE = 10.0
+
+
+def radii_of(neighbourhood: Neighbourhood, theta: Number | None, radius: Number | None) -> Tensor:
+    """(Q, M): from the cost `theta` of moving a target, from a `radius`, or by default."""
+    options = neighbourhood.options
+    if radius is not None:
+        return checked_size("target_radius", _local_radii(neighbourhood, radius))
+    if theta is None and options.rho_unit == "rho_spacing":
+        return _falling_default(neighbourhood) if neighbourhood.decay else _flat(neighbourhood)
+    return checked_size("rho / theta", _budgets(neighbourhood) / (1 if theta is None else theta))
+
+
+def _budgets(neighbourhood: Neighbourhood) -> Tensor:
+    """What is left of rho once a row has moved to within gamma."""
+    outside = (neighbourhood.distances - neighbourhood.gamma).relu()
+    return (neighbourhood.rho - outside).clamp_min(0)
+
+
+def _falling_default(neighbourhood: Neighbourhood) -> Tensor:
+    """It grows with rho, and at the default rho shrinks as the estimate's standard error does."""
+    k, flat = neighbourhood.k, neighbourhood.flat
+    radii = _local_radii(neighbourhood, DEFAULT_RADIUS * k**0.5 * rho_of(neighbourhood.options, k))
+    return radii if flat is None else radii.masked_fill(flat, 0)
+
+
+def _flat(neighbourhood: Neighbourhood) -> Tensor:
+    """At decay 0, a `rho_spacing` of 1/4 moves a target by the spread of those within rank 2k."""
+    inside = neighbourhood.distances <= neighbourhood.with_ties(neighbourhood.outer_distance)
+    weights = inside[..., None].double()
+    count, targets = weights.sum(1, keepdim=True), neighbourhood.targets.view(*inside.shape, -1)
+    targets = (targets - targets[:, :1]) * weights  # Equal targets then have no spread at all.
+    deviations = targets.addcmul(weights, targets.sum(1, keepdim=True) / count, value=-1)
+    spread = torch.linalg.vector_norm(deviations, dim=(1, 2))[:, None] / count[:, 0].sqrt()
+    if neighbourhood.options.rho_value is None:
+        # A default must not let a few targets, far from all the others, move the others.
+        typical = _median_deviation(neighbourhood.targets, weights[..., 0])[0]
+        spread = spread.where(spread <= FENCE * typical, typical)
+    spacing = neighbourhood.spacing
+    radii = _budgets(neighbourhood) * (4 * spread / spacing.where(spacing > 0, 1))
+    return checked_size("rho / theta", radii)
+
+
+def _local_radii(neighbourhood: Neighbourhood, deviations: Number) -> Tensor:
+    """That many local deviations, but a scalar target stays in the range of the inliers.
+
+    So an outlier stays where it is, and a target at a bound is not pushed off it.
+    """
+    targets, hi = neighbourhood.targets, neighbourhood.exact_membership[1]
+    typical, least, most = _median_deviation(targets, hi)
+    radii = typical * (NORMAL_SCALE * deviations)
+    if targets.ndim == 3:
+        boxed = neighbourhood.options.norm == math.inf
+        return (radii / math.sqrt(targets.shape[2]) if boxed else radii).expand_as(hi)
+    return (targets - least).minimum(most - targets).relu().minimum(radii)
+
+
+def _median_deviation(targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the rows with weight: their median absolute deviation, and the ends of their inliers.
+
+    For vectors it is the length of the coordinates' deviations.
+    """
+    if targets.ndim == 3:
+        columns, outputs = targets.mT.flatten(0, 1), targets.shape[2]
+        typical, *ends = _median_deviation(columns, weights.repeat_interleave(outputs, 0))
+        return torch.linalg.vector_norm(typical.view(-1, outputs), dim=1, keepdim=True), *ends  # type: ignore[return-value]
+    picks = targets.new_empty(len(targets), 5, dtype=torch.long)
+    arrays = targets.contiguous(), weights.contiguous(), picks, targets.new_empty(targets.shape)
+    launch(_pick, len(targets), *arrays, work=20 * targets.numel())
+    below, above, typical, least, most = targets.gather(1, picks).split(1, 1)
+    return (typical - below.lerp(above, 0.5)).abs(), least, most
+
+
+@compiled
+def _row_at_rank(values: ndarray, count: int, rank: int) -> int:
+    """The row with the value at this rank from 0, by halving the range of the values."""
+    least = most = values[0]
+    for i in range(count):
+        least, most = min(least, values[i]), max(most, values[i])
+    while least < most:
+        middle = (least + most) / 2
+        middle = middle if middle < most else least
+        lesser, below, above = 0, least, most
+        for i in range(count):
+            value = values[i]
+            lesser += value <= middle
+            below = max(below, value if value <= middle else least)
+            above = min(above, most if value <= middle else value)
+        least, most = (least, below) if rank < lesser else (above, most)
+    row = 0
+    while row < count - 1 and values[row] != least:
+        row += 1
+    return row
+
+
+@compiled
+def _pick(
+    start: int, stop: int, targets: ndarray, weights: ndarray, picks: ndarray, scratch: ndarray
+) -> None:
+    """The rows of the two middle targets, of the median deviation, and of the extreme inliers."""
+    deviations = scratch[start]
+    for q in range(start, stop):
+        values, count = targets[q], rows_in_reach(weights[q])
+        below = _row_at_rank(values, count, (count - 1) // 2)
+        above = below if count % 2 else _row_at_rank(values, count, count // 2)
+        for i in range(count):
+            deviations[i] = abs(values[i] - (values[below] + values[above]) / 2)
+        typical = _row_at_rank(deviations, count, count // 2)
+        least, most, fence = below, above, FENCE * deviations[typical]
+        for i in range(count):
+            if deviations[i] <= fence:
+                least = i if values[i] < values[least] else least
+                most = i if values[i] > values[most] else most
+        picks[q, 0], picks[q, 1], picks[q, 2] = below, above, typical
+        picks[q, 3], picks[q, 4] = least, most

@@ -1,0 +1,116 @@
+"""What a call asks of each query's neighbourhood."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._inputs import checks
+from .._inputs.request import Request, Support
+from . import classes, regression
+from .certificate import radius_of
+from .neighbourhood import Neighbourhood
+from .solution import Solution
+from .widening import first_guess
+
+
+class Readout(ABC):
+    """Columns of results, a row a query."""
+
+    needs_rival = False  # Whether it looks for the nearest row of another class, however far.
+
+    @abstractmethod
+    def __call__(self, neighbourhood: Neighbourhood) -> Sequence[Tensor]:
+        """The columns of some of the queries."""
+
+    def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
+        """The shape of one query's entry in each column."""
+        return [()]
+
+    def prepared(self, request: Request) -> Request:
+        """The request, with whatever this read-out checks or adds."""
+        return request
+
+    def rows_wanted(self, request: Request) -> int:
+        """How many rows to search for first."""
+        return first_guess(request)
+
+    def dtype(self, request: Request) -> torch.dtype:
+        return request.dtype
+
+    def result(self, columns: Sequence[Tensor], support: Support, request: Request) -> Any:
+        """What the call returns."""
+        return columns[0]
+
+
+def _kind(neighbourhood: Neighbourhood) -> Any:
+    return regression if neighbourhood.options.num_classes is None else classes
+
+
+class Estimate(Readout):
+    def __call__(self, neighbourhood: Neighbourhood) -> Sequence[Tensor]:
+        return [_kind(neighbourhood).estimate(neighbourhood)]
+
+    def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
+        return [request.options.estimate_shape(request.target_shape)]
+
+
+class Solve(Readout):
+    def __call__(self, neighbourhood: Neighbourhood) -> Sequence[Tensor]:
+        return _kind(neighbourhood).solution(neighbourhood)[:-1]
+
+    def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
+        options, target = request.options, tuple(request.target_shape)
+        estimate, levels = options.estimate_shape(target), options.level_shape
+        atoms, bounds = (*levels, 0), estimate[len(levels) :]
+        return [estimate, levels, (), (), atoms, atoms, atoms + target, bounds, bounds, atoms]
+
+    def result(self, columns: Sequence[Tensor], support: Support, request: Request) -> Solution:
+        solution = Solution(*columns)
+        indices, targets = solution.indices.long(), solution.worst_targets
+        return solution._replace(
+            indices=indices if support.places is None else support.places[indices],
+            worst_targets=targets.long() if request.options.num_classes else targets,
+            ids=None if support.ids is None else support.ids[indices],
+        )
+
+
+@dataclass
+class Risk(Readout):
+    beta: Tensor
+
+    def __call__(self, neighbourhood: Neighbourhood) -> Sequence[Tensor]:
+        return [_kind(neighbourhood).risk(neighbourhood, neighbourhood.request.beta)]
+
+    def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
+        return [request.options.level_shape]
+
+    def prepared(self, request: Request) -> Request:
+        beta, own = self.beta, (*request.options.level_shape, *request.target_shape)
+        checks.check_tensor("beta", beta, request.points.device)
+        if beta.shape != (shape := (*request.shape, *own)):
+            raise ValueError(f"beta must have shape {shape}, one a query, got {tuple(beta.shape)}")
+        checks.check_targets(beta, request.options.num_classes, None, "beta")
+        dtype = torch.promote_types(request.dtype, beta.dtype)
+        return replace(request, beta=beta.reshape((len(request), *own)), dtype=dtype)
+
+
+class CertifiedRadius(Readout):
+    needs_rival = True
+
+    def __call__(self, neighbourhood: Neighbourhood) -> Sequence[Tensor]:
+        return [radius_of(neighbourhood)]
+
+    def prepared(self, request: Request) -> Request:
+        if request.options.num_classes is None:
+            raise ValueError(
+                "certified_radius needs num_classes: for regression, see lower and upper"
+            )
+        return request
+
+    def rows_wanted(self, request: Request) -> int:
+        """The certificate assumes the worst of all other rows."""
+        return 4 * first_guess(request)

@@ -1,0 +1,101 @@
+"""Widen the search until it provably holds each query's reach, in bounded memory."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._inputs.request import Request
+from .._search import Neighbours, nearest, numbers_per_row
+from .membership import rows_to_find
+from .neighbourhood import Neighbourhood
+from .recompute import recomputed
+
+# Queries are taken in chunks whose local problems hold about this many numbers.
+CHUNK_NUMBERS = 2**19
+GROWTH = 4
+
+Reader = Callable[[Neighbourhood], Sequence[Tensor]]
+Search = Callable[[Request, int], Neighbours]
+
+
+def first_guess(request: Request) -> int:
+    """How many rows to search for first."""
+    options, wanted = request.options, rows_to_find(request.options, request.usable)
+    if isinstance(options.smoothing, Tensor) or options.smoothing:
+        return (1 + GROWTH) * wanted
+    smooths = options.training and options.smoothing is None and not options.power
+    return wanted + 32 if smooths else wanted
+
+
+def widen(
+    request: Request, read: Reader, wanted: int, search: Search | None = None, rows: int = 0
+) -> Sequence[Tensor]:
+    """Apply `read` to the complete neighbourhood of every query, and join its results.
+
+    `search` may look through `rows` rows in place of the request's own.
+    """
+    budget = CHUNK_NUMBERS if request.points.is_cpu else 16 * CHUNK_NUMBERS
+    parts, positions, held, total = [], [], 0, len(request)
+    while True:
+        cost = _numbers_per_query(request, min(wanted, rows or request.rows))
+        size, left = max(1, budget // cost), []
+        for start in range(0, len(request), size):
+            chunk = request.select(slice(start, start + size))
+            held += cost * len(chunk)
+            settle = functools.partial(_settle, read=read, wanted=wanted, search=search or nearest)
+            # Past the budget the backward pass searches again, so that it too holds one chunk.
+            if held > 2 * budget and torch.is_grad_enabled():
+                unsettled, *columns = recomputed(settle, chunk)
+            else:
+                unsettled, *columns = settle(chunk)
+            left.append(unsettled)
+            if columns:
+                parts.append(columns)
+                positions.append((chunk.position, unsettled))
+        if len(left) == len(parts) == 1 and len(parts[0][0]) == len(request) == total:
+            return parts[0]
+        unsettled = torch.cat(left)
+        if not unsettled.any():
+            break
+        request, wanted = request.select(unsettled.nonzero()[:, 0]), GROWTH * wanted
+    if len(parts) == 1:
+        return parts[0]
+    order = torch.cat([position[~unsettled] for position, unsettled in positions]).argsort()
+    return [column[order] for column in _joined(parts)]
+
+
+def _settle(request: Request, read: Reader, wanted: int, search: Search) -> Sequence[Tensor]:
+    """Which queries need a wider search, and the results of the others."""
+    found = search(request, wanted)
+    neighbourhood = Neighbourhood(request, found)
+    unsettled = neighbourhood.unsettled()
+    if not unsettled.any():
+        return unsettled, *read(neighbourhood)
+    if unsettled.all():
+        return (unsettled,)
+    done = (~unsettled).nonzero()[:, 0]
+    found = Neighbours(*(field[done] for field in found))
+    return unsettled, *read(Neighbourhood(request.select(done), found))
+
+
+def _joined(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Concatenate each column over the queries, padding its other dimensions with zeros."""
+    columns = []
+    for pieces in zip(*parts, strict=True):
+        shape = [max(sizes) for sizes in zip(*(piece.shape for piece in pieces), strict=True)]
+        columns.append(torch.cat([_padded(piece, shape) for piece in pieces]))
+    return columns
+
+
+def _padded(piece: Tensor, shape: Sequence[int]) -> Tensor:
+    gaps = [(0, shape[dim] - piece.shape[dim]) for dim in range(piece.ndim - 1, 0, -1)]
+    return F.pad(piece, sum(gaps, ()))
+
+
+def _numbers_per_query(request: Request, wanted: int) -> int:
+    outputs = request.target_shape.numel()
+    per_row = max(outputs, len(request.options.levels)) + numbers_per_row(request) // 8
+    return wanted * per_row + outputs**2 // 4

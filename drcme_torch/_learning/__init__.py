@@ -1,0 +1,1 @@
+"""What is fitted to data: the training loss, prototypes, tuning and calibration."""

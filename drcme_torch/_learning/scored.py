@@ -1,0 +1,85 @@
+"""The rows that a layer is judged on: held-out ones, or its own bank's, each left out in turn."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._bank.rows import Schema
+from .._bank.table import Snapshot
+from .._inputs import checks
+from .._inputs.options import Options
+from .._inputs.request import Support
+
+
+class Scored(NamedTuple):
+    """Queries with known targets, and the rows that answer them."""
+
+    queries: Tensor  # (Q, D)
+    targets: Tensor  # (Q,) or (Q, m); int64 classes or float64
+    support: Support
+
+    def fewest_usable(self) -> int:
+        """The fewest rows that any query is answered from."""
+        weights, tags = self.support.weights, self.support.key_tags
+        usable = len(self.support.targets) if weights is None else int((weights > 0).sum())
+        hidden = 0 if tags is None else int(tags.unique(return_counts=True)[1].max())
+        return max(1, usable - hidden)
+
+    def subset(self, rows: Tensor) -> "Scored":
+        tags = self.support.query_tags
+        support = replace(self.support, query_tags=None if tags is None else tags[rows])
+        return Scored(self.queries[rows], self.targets[rows], support)
+
+
+def support_of(bank: Snapshot, options: Options, **rest: Any) -> Support:
+    """A bank's rows, ready to answer from."""
+    rows = bank.rows
+    keys = None if options.distance == "precomputed" else rows["keys"]
+    columns = rows["targets"], rows.get("weights")
+    return Support(keys, *columns, ids=rows.get("ids"), checked=True, index=bank.index, **rest)
+
+
+def scored_rows(
+    call: str,
+    bank: Snapshot,
+    schema: Schema,
+    options: Options,
+    queries: Tensor | None,
+    targets: Tensor | None,
+) -> Scored:
+    """The given rows against the bank, or without them each of its rows against the others."""
+    support = support_of(bank, options)
+    if (queries is None) != (targets is None):
+        raise ValueError(f"{call} takes queries and targets together: give both, or neither")
+    if queries is None or targets is None:
+        if len(bank) < 2 or support.keys is None:
+            raise ValueError(f"{call} needs a bank of keys with at least two rows, or queries")
+        queries, targets = support.keys, support.targets
+        tags = bank.rows.get("groups", torch.arange(len(bank), device=queries.device))
+        support = replace(support, key_tags=tags, query_tags=tags)
+    else:
+        checks.check_tensor("queries", queries)
+        if not len(bank) or not queries.numel():
+            raise ValueError(f"{call} needs rows in the bank, and at least one query")
+        schema.check_widths("queries", None if support.keys is None else queries, targets)
+        checks.check_targets(targets, options.num_classes, options.bounds)
+        queries = queries.detach().reshape(-1, queries.shape[-1])
+        targets = targets.detach().reshape(len(queries), *support.targets.shape[1:])
+        targets = targets.to(queries.device)
+    return Scored(queries, targets.long() if options.num_classes else targets.double(), support)
+
+
+def chosen_rows(rows: Any, count: int, max_rows: int, device: torch.device) -> Tensor:
+    """Positions below `count`: the chosen ones, or a seeded sample."""
+    if rows is None:
+        sample = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:max_rows]
+        return sample.sort().values.to(device)
+    try:
+        positions = torch.arange(count, device=device)[torch.as_tensor(rows, device=device)]
+    except IndexError as error:
+        raise ValueError(f"rows must be positions in the bank, or a mask of it: {error}") from None
+    if not positions.numel():
+        raise ValueError("rows selects nothing: choose at least one row to score")
+    return positions.flatten()

@@ -1,0 +1,1 @@
+"""Compiling and launching kernels, and the limits of devices and of autograd."""

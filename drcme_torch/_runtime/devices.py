@@ -1,0 +1,36 @@
+"""Apple's MPS has no float64, so its tensors are answered on the CPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def working_device(device: torch.device) -> torch.device:
+    """Where the work for tensors on this device is done."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def through_cpu(call: Callable[P, R]) -> Callable[P, R]:
+    """Let a public call take tensors on MPS, and return its results there."""
+
+    @functools.wraps(call)
+    def moved(*arguments: Any, **keywords: Any) -> Any:
+        for value in (*arguments, *keywords.values()):
+            if isinstance(value, Tensor) and value.device.type == "mps":
+                arguments, keywords = tree_map_only(Tensor, Tensor.cpu, (arguments, keywords))
+                back = functools.partial(_in_single_precision, device=value.device)
+                return tree_map_only(Tensor, back, call(*arguments, **keywords))
+        return call(*arguments, **keywords)
+
+    return moved
+
+
+def _in_single_precision(tensor: Tensor, device: torch.device) -> Tensor:
+    return (tensor.float() if tensor.dtype == torch.float64 else tensor).to(device)

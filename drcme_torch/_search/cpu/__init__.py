@@ -1,0 +1,1 @@
+"""The compiled search for the named distances on a CPU."""

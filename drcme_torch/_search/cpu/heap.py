@@ -1,0 +1,52 @@
+"""A query's nearest rows so far: a max-heap of squared distances, with SLOTS spare entries."""
+
+import math
+
+from numpy import ndarray
+
+from ..._runtime.kernels import compiled
+from .simd import SLOTS, shift_in
+
+FAR = 2.0**332  # The distance of padding: finite, so that it makes no NaN in a gradient.
+SHORT_LIST = 512  # Up to this length a sorted list is a faster heap than a binary one.
+
+
+@compiled
+def clear(squares: ndarray, rows: ndarray) -> None:
+    for slot in range(len(squares)):
+        squares[slot], rows[slot] = FAR**2 if slot < len(squares) - SLOTS else -1.0, 0
+
+
+@compiled
+def offer(squares: ndarray, rows: ndarray, square: float, row: int) -> None:
+    """Keep this row in place of the farthest, if it is nearer."""
+    wanted = len(squares) - SLOTS
+    if wanted <= SHORT_LIST:
+        shift_in(squares, rows, wanted, square, row)
+    elif square < squares[0]:
+        _sink(squares, rows, wanted, square, row)
+
+
+@compiled
+def _sink(squares: ndarray, rows: ndarray, size: int, square: float, row: int) -> None:
+    """Replace the top of a max-heap."""
+    slot = 0
+    while 2 * slot + 1 < size:
+        left = 2 * slot + 1
+        child = left + int(squares[min(left + 1, size - 1)] > squares[left])
+        if squares[child] <= square:
+            break
+        squares[slot], rows[slot] = squares[child], rows[child]
+        slot = child
+    squares[slot], rows[slot] = square, row
+
+
+@compiled
+def unload(squares: ndarray, rows: ndarray, distances: ndarray, indices: ndarray) -> None:
+    """Turn a max-heap of squares into ascending distances."""
+    wanted = len(distances)
+    for last in range(wanted - 1, -1, -1):
+        top = wanted - 1 - last if wanted <= SHORT_LIST else 0
+        distances[last], indices[last] = min(math.sqrt(squares[top]), FAR), rows[top]
+        if wanted > SHORT_LIST:
+            _sink(squares, rows, last, squares[last], rows[last])

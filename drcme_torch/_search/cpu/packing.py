@@ -1,0 +1,146 @@
+"""Copy queries and keys into the float32 layout that the scan multiplies."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from ..._runtime.kernels import compiled, compiled_with_nan
+from .simd import LANES, ROWS, SLOTS, VECTORS
+
+PANEL = LANES * VECTORS
+TILE = 8 * ROWS
+METRICS = ("euclidean", "cosine", "manhattan")
+EUCLIDEAN, COSINE, MANHATTAN = range(3)
+
+
+class Space(NamedTuple):
+    """One thread's scratch. Panels and tiles are queries and keys, centred and scaled."""
+
+    panels: Any
+    limits: Any
+    query_norms: Any
+    active: Any
+    tile: Any
+    norms: Any
+    factors: Any
+    rows: Any
+    marks: Any
+    centre: Any
+    squares: Any
+    found: Any
+    cutoffs: Any
+
+
+def new_space(block: int, width: int, wanted: int, dtype: Any) -> Space:
+    panels = math.ceil(block / PANEL)
+    return Space(
+        # Torch aligns its memory to the vectors' size.
+        panels=torch.zeros(panels, width, PANEL, dtype=torch.float32, device="cpu").numpy(),
+        limits=np.empty(panels * PANEL, np.float32),
+        query_norms=np.empty(block),
+        active=np.empty(block, np.int64),
+        tile=np.zeros((TILE, width), np.float32),
+        norms=np.zeros(TILE, np.float32),
+        factors=np.empty(TILE),
+        rows=np.empty((2, TILE), np.int64),
+        marks=np.empty(ROWS, np.int64),
+        centre=np.empty(width, dtype),
+        squares=np.empty((block, wanted + SLOTS)),
+        found=np.empty((block, wanted + SLOTS), np.int64),
+        cutoffs=np.empty(block),
+    )
+
+
+@compiled
+def inverse_length(key: ndarray, metric: int) -> float:
+    if metric != COSINE:
+        return 1.0
+    total = 0.0
+    for c in range(len(key)):
+        total += np.float64(key[c]) ** 2
+    return 1 / math.sqrt(total) if total > 0 else 0.0
+
+
+@compiled_with_nan
+def limit_for(worst: float, scale: float, query_norm: float, metric: int) -> float:
+    """The score above which a key cannot be nearer than the squared distance `worst`."""
+    bound = math.sqrt(worst) * scale if metric == MANHATTAN else worst * scale * scale
+    return bound * (1 + 1e-6) - query_norm + 1e-30
+
+
+@compiled_with_nan
+def _own_term(vector: ndarray, metric: int) -> float:
+    """A vector's part of a score, less enough to keep the score a lower bound after rounding.
+
+    Where float32 overflows it is NaN, which no score passes for far: the row is then measured.
+    """
+    total, rounding = np.float32(0), (len(vector) + 8) * 2.0**-22
+    if metric == MANHATTAN:
+        for c in range(len(vector)):
+            total += abs(vector[c])
+        return -rounding * float(total) if total < math.inf else math.nan
+    for c in range(len(vector)):
+        total += vector[c] * vector[c]
+    return (1 - rounding) * float(total) if total < math.inf else math.nan
+
+
+@compiled_with_nan
+def load_queries(
+    points: ndarray,
+    keys: ndarray,
+    metric: int,
+    queries: ndarray,
+    count: int,
+    cell: ndarray,
+    space: Space,
+) -> float:
+    """Fill the panels, about a centre and at a scale under which float32 loses little."""
+    centre, size = space.centre, len(cell) or len(keys)
+    sample, extent = range(0, size, size // 8 + 1), 1e-37
+    for c in range(len(centre)):
+        centre[c] = 0
+    for measuring in (False, True):
+        for position in sample:
+            key = keys[cell[position] if len(cell) else position]
+            factor = inverse_length(key, metric)
+            if measuring:
+                for c in range(len(centre)):
+                    extent = max(extent, abs(key[c] * factor - centre[c]))
+            else:
+                for c in range(len(centre)):
+                    centre[c] += key[c] * factor / len(sample)
+    for lane in range(count):
+        point = points[queries[space.active[lane]]]
+        for c in range(len(centre)):
+            extent = max(extent, abs(point[c] - centre[c]))
+    scale = float(np.float32(1 / min(extent, 1e37)))
+
+    for lane in range(len(space.limits)):
+        space.limits[lane] = -3e38
+    for lane in range(count):
+        j, panel, entries = space.active[lane], space.panels[lane // PANEL], space.tile[0]
+        for c in range(len(centre)):
+            entries[c] = (points[queries[j], c] - centre[c]) * scale
+        for c in range(len(centre)):
+            panel[c, lane % PANEL] = entries[c] if metric == MANHATTAN else -2 * entries[c]
+        space.query_norms[lane] = norm = _own_term(entries, metric)
+        space.limits[lane] = limit_for(space.squares[j, 0], scale, norm, metric)
+    return scale
+
+
+@compiled_with_nan
+def load_keys(keys: ndarray, metric: int, height: int, scale: float, space: Space) -> None:
+    centre, single_scale = space.centre, np.float32(scale)
+    for i in range(height):
+        key, entries = keys[space.rows[0, i]], space.tile[i]
+        space.factors[i] = factor = inverse_length(key, metric)
+        if metric == COSINE:
+            for c in range(len(centre)):
+                entries[c] = (key[c] * factor - centre[c]) * scale
+        else:
+            for c in range(len(centre)):
+                entries[c] = (key[c] - centre[c]) * single_scale
+        space.norms[i] = _own_term(entries, metric)

@@ -1,0 +1,235 @@
+"""Exact search on the CPU, in one pass over the keys.
+
+A float32 score gives a lower bound on each distance, rounding included. Only a row whose
+bound could beat the query's farthest kept row is measured, in float64, and enters its heap.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from ..._runtime.kernels import compiled, compiled_with_nan, launch
+from . import heap
+from .packing import (
+    EUCLIDEAN,
+    MANHATTAN,
+    PANEL,
+    TILE,
+    Space,
+    limit_for,
+    load_keys,
+    load_queries,
+    new_space,
+)
+from .simd import LANES, ROWS, SLOTS, VECTORS, lowest_bit, mark_close, prefetch
+
+BLOCK = 256  # Queries that share one pass over the keys.
+
+
+class Exclusions(NamedTuple):
+    """What a query may not use; empty where nothing is excluded."""
+
+    mask: ndarray = np.empty((0, 0), np.bool_)
+    key_tags: ndarray = np.empty(0, np.int64)
+    query_tags: ndarray = np.empty(0, np.int64)
+
+
+class Cells(NamedTuple):
+    """Cell c holds rows[starts[c]:starts[c + 1]], all within radii[c] of centres[c]."""
+
+    rows: ndarray = np.empty(0, np.int64)
+    starts: ndarray = np.empty(0, np.int64)
+    centres: ndarray = np.empty((0, 0))
+    radii: ndarray = np.empty(0)
+
+
+class _Inputs(NamedTuple):
+    points: ndarray
+    keys: ndarray
+    metric: int
+    exclusions: Exclusions
+
+
+class _Visit(NamedTuple):
+    """One of the `parts` of a cell's rows, or of all rows, for a block's active queries."""
+
+    queries: ndarray
+    count_active: int
+    cell: ndarray
+    part: int
+    parts: int
+    guess: bool
+
+
+def scan(
+    points: Tensor,
+    keys: Tensor,
+    wanted: int,
+    metric: int,
+    exclusions: Exclusions | None = None,
+    cells: Cells | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Sorted distances and indices of the `wanted` nearest keys."""
+    (queries, width), rows, threads = points.shape, len(keys), torch.get_num_threads()
+    # A few queries cannot keep the threads busy, so the threads share out the keys instead.
+    few = queries <= LANES * threads and rows > 100 * wanted * threads
+    parts = threads if few and cells is None else 1
+    block = min(BLOCK, math.ceil(queries * parts / threads))
+    tasks = math.ceil(queries / block) * parts
+    if cells is None:
+        homes, order = np.empty(0, np.int64), np.arange(queries)
+    else:  # Queries that start in the same cell go together.
+        homes = scan(points, torch.from_numpy(cells.centres), 1, EUCLIDEAN)[1].numpy()[:, 0]
+        order = homes.argsort()
+    distances = np.empty((queries, parts, wanted))
+    indices = np.empty((queries, parts, wanted), np.int64)
+    arrays = keys.detach().numpy()
+    launch(
+        _scan,
+        tasks,
+        points,
+        arrays,
+        metric,
+        exclusions or Exclusions(),
+        cells or Cells(),
+        homes,
+        order,
+        block,
+        distances,
+        indices,
+        work=queries * wanted * 50 + max(queries, LANES) * rows * width // LANES,
+        scratch=lambda: new_space(block, width, wanted, arrays.dtype),
+    )
+    found = torch.from_numpy(distances).flatten(1), torch.from_numpy(indices).flatten(1)
+    if parts == 1:
+        return found
+    best, positions = found[0].topk(wanted, largest=False)
+    return best, found[1].gather(1, positions)
+
+
+@compiled
+def _square(point: ndarray, key: ndarray, factor: float, metric: int) -> float:
+    total = 0.0
+    if metric == MANHATTAN:
+        for c in range(len(key)):
+            total += abs(point[c] - key[c])
+        return total * total
+    for c in range(len(key)):
+        total += (point[c] - key[c] * factor) ** 2
+    return total
+
+
+@compiled
+def _scan(
+    start: int,
+    stop: int,
+    points: ndarray,
+    keys: ndarray,
+    metric: int,
+    exclusions: Exclusions,
+    cells: Cells,
+    homes: ndarray,
+    order: ndarray,
+    block: int,
+    distances: ndarray,
+    indices: ndarray,
+    space: Space,
+) -> None:
+    parts, wanted = distances.shape[1], distances.shape[2]
+    inputs = _Inputs(points, keys, metric, exclusions)
+    for task in range(start, stop):
+        part, queries = task % parts, order[task // parts * block :][:block]
+        for j in range(len(queries)):
+            heap.clear(space.squares[j], space.found[j])
+        # Without cells, the first visit may guess a cutoff, and the second mends wrong guesses.
+        # With cells, a query's own comes first, so that its heap can rule out most of the others.
+        for visit in range(2 * max(1, len(cells.radii))):
+            rows, count = cells.rows, 0
+            for j, q in enumerate(queries):
+                if len(rows):
+                    due = _is_due(points[q], homes[q], space.squares[j, 0], cells, visit)
+                else:
+                    due = visit == 0 or space.cutoffs[j] < space.squares[j, 0]
+                    if due and visit:
+                        heap.clear(space.squares[j], space.found[j])
+                space.active[count], space.cutoffs[j] = j, space.squares[j, 0]
+                count += due
+            if len(rows):
+                cell = visit % len(cells.radii)
+                rows = rows[cells.starts[cell] : cells.starts[cell + 1]]
+            guess = not visit and not len(rows) and wanted <= min(heap.SHORT_LIST, len(keys) // 4)
+            guess = guess and len(keys) < 100 * wanted  # Beyond, mending might cost more.
+            if count:
+                _sweep(inputs, _Visit(queries, count, rows, part, parts, guess), space)
+        for j, q in enumerate(queries):
+            heap.unload(space.squares[j], space.found[j], distances[q, part], indices[q, part])
+
+
+@compiled
+def _is_due(point: ndarray, home: int, worst: float, cells: Cells, visit: int) -> bool:
+    cell = visit - len(cells.radii)
+    if cell < 0 or cell == home:
+        return visit == home
+    reach = (math.sqrt(worst) + cells.radii[cell]) * (1 + 1e-9)
+    return _square(point, cells.centres[cell], 1.0, EUCLIDEAN) <= reach * reach
+
+
+@compiled_with_nan
+def _sweep(inputs: _Inputs, plan: _Visit, space: Space) -> None:
+    """Offer this thread's part of a cell's rows, or of all rows, to the active queries."""
+    points, keys, metric, (mask, key_tags, query_tags) = inputs
+    queries, count, cell, part, parts, guess = plan
+    panels, limits, query_norms, active, tile, norms, factors, rows, marks = space[:9]
+    squares, found, cutoffs = space.squares, space.found, space.cutoffs
+    wanted, size = squares.shape[1] - SLOTS, len(cell) or len(keys)
+    scale = load_queries(points, keys, metric, queries, count, cell, space)
+
+    # Tiles are visited in a scattered order, or sorted keys would all pass through the heap.
+    tiles = (size + TILE - 1) // TILE
+    stride = int(0.618 * tiles) + 1
+    while math.gcd(stride, tiles) > 1:
+        stride += 1
+    for visit in range(part, tiles, parts):
+        top, upcoming = visit * stride % tiles * TILE, (visit + parts) * stride % tiles * TILE
+        height = min(TILE, size - top)
+        for i in range(TILE):
+            now, then = min(top + i, size - 1), min(upcoming + i, size - 1)
+            rows[0, i], rows[1, i] = (cell[now], cell[then]) if len(cell) else (now, then)
+        load_keys(keys, metric, height, scale, space)
+        # Of the final heap, about this many are among the rows so far, and rarely many more.
+        expected = wanted * (visit + 1) / tiles
+        cutoff_slot = max(0, wanted - int(expected + 3 * math.sqrt(expected) + 3)) if guess else 0
+        for left in range(0, count, PANEL):
+            panel, limit = panels[left // PANEL], limits[left:]
+            for first in range(0, height, ROWS):
+                if left == 0:
+                    for i in range(first, first + ROWS):
+                        prefetch(keys[rows[1, i]])
+                some, own = tile[first:], norms[first:]
+                if metric == MANHATTAN:
+                    close = mark_close(panel, limit, some, own, marks, VECTORS, True)
+                elif count - left <= LANES:
+                    close = mark_close(panel, limit, some, own, marks, 1, False)
+                elif count - left <= PANEL // 2:
+                    close = mark_close(panel, limit, some, own, marks, 2, False)
+                else:
+                    close = mark_close(panel, limit, some, own, marks, VECTORS, False)
+                for i in range(first, min(first + ROWS, height) if close else first):
+                    bits, row = marks[i - first], rows[0, i]
+                    while bits and left + lowest_bit(bits) < count:
+                        lane = left + lowest_bit(bits)
+                        bits &= bits - 1
+                        j = active[lane]
+                        q = queries[j]
+                        if len(mask) and not mask[min(q, len(mask) - 1), row]:
+                            continue
+                        if len(key_tags) and key_tags[row] == query_tags[q]:
+                            continue
+                        square = _square(points[q], keys[row], factors[i], metric)
+                        heap.offer(squares[j], found[j], square, row)
+                        cutoffs[j] = min(cutoffs[j], squares[j, cutoff_slot])
+                        limits[lane] = limit_for(cutoffs[j], scale, query_norms[lane], metric)

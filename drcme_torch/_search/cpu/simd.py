@@ -1,0 +1,155 @@
+"""The inner loops of the CPU search, written in LLVM vectors so that they stay in registers.
+
+Numba alone vectorises them to a fraction of this speed, and a BLAS product would write every score
+to memory only for the search to read it back.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ..._runtime.kernels import HAS_AVX512
+
+LANES, SLOTS = 16, 8  # The float32 and the float64 numbers in a vector.
+# ROWS x VECTORS sums fill three quarters of the vector registers.
+ROWS = 6
+VECTORS = 4 if HAS_AVX512 else 1
+CACHE_LINE = 64
+
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INDEX = ir.IntType(64)
+
+
+def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, _INDEX(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
+
+
+@intrinsic(prefer_literal=True)
+def mark_close(
+    typing: Any,
+    panel: Any,
+    limits: Any,
+    tile: Any,
+    norms: Any,
+    marks: Any,
+    vectors: Any,
+    absolute: Any,
+) -> Any:
+    """Compare ROWS keys with `vectors` x LANES queries, and tell whether any pair is close.
+
+    Bit j of marks[i] is set unless norms[i] + tile[i] . panel[:, j] > limits[j]. If `absolute`,
+    the sum of absolute differences takes the place of the product.
+    """
+    if not (isinstance(vectors, types.Literal) and isinstance(absolute, types.Literal)):
+        return None
+    count = vectors.literal_value
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        panel, limits, tile, norms, marks = (
+            context.make_array(kind)(context, builder, value)
+            for kind, value in zip(signature.args[:5], arguments, strict=False)
+        )
+        width, stride = cgutils.unpack_tuple(builder, panel.shape)
+
+        def call(name: str, *operands: Any) -> Any:
+            kind = ir.FunctionType(_FLOATS, [_FLOATS] * len(operands))
+            name = f"llvm.{name}.v{LANES}f32"
+            return builder.call(
+                cgutils.get_or_insert_function(builder.module, kind, name), operands
+            )
+
+        def accumulate(key: Any, query: Any, total: Any) -> Any:
+            if absolute.literal_value:
+                return builder.fadd(total, call("fabs", builder.fsub(key, query)))
+            return call("fmuladd", key, query, total)
+
+        def load_vectors(start: Any) -> list[Any]:
+            pointer = builder.bitcast(start, _FLOATS.as_pointer())
+            return [builder.load(builder.gep(pointer, [_INDEX(v)]), align=4) for v in range(count)]
+
+        def broadcast(array: Any, offset: Any) -> Any:
+            return _broadcast(builder, builder.load(builder.gep(array.data, [offset])), LANES)
+
+        sums = [
+            [cgutils.alloca_once_value(builder, broadcast(norms, _INDEX(i))) for _ in range(count)]
+            for i in range(ROWS)
+        ]
+        with cgutils.for_range(builder, width) as loop:
+            queries = load_vectors(builder.gep(panel.data, [builder.mul(loop.index, stride)]))
+            for i, row in enumerate(sums):
+                key = broadcast(tile, builder.add(builder.mul(_INDEX(i), width), loop.index))
+                for query, total in zip(queries, row, strict=True):
+                    builder.store(accumulate(key, query, builder.load(total)), total)
+
+        bounds = load_vectors(limits.data)
+        any_bits = _INDEX(0)
+        for i, row in enumerate(sums):
+            bits = _INDEX(0)
+            for v, (bound, total) in enumerate(zip(bounds, row, strict=True)):
+                close = builder.fcmp_unordered("<=", builder.load(total), bound)
+                lanes = builder.zext(builder.bitcast(close, ir.IntType(LANES)), _INDEX)
+                bits = builder.or_(bits, builder.shl(lanes, _INDEX(v * LANES)))
+            builder.store(bits, builder.gep(marks.data, [_INDEX(i)]))
+            any_bits = builder.or_(any_bits, bits)
+        return builder.icmp_unsigned("!=", any_bits, _INDEX(0))
+
+    return types.boolean(panel, limits, tile, norms, marks, vectors, absolute), generate
+
+
+@intrinsic
+def shift_in(typing: Any, squares: Any, rows: Any, size: Any, square: Any, row: Any) -> Any:
+    """Drop the first of `size` descending squares and put a smaller one in its place in the order.
+
+    It has no branch to mispredict. SLOTS entries of -1 must follow the squares.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        columns = [
+            context.make_array(signature.args[i])(context, builder, arguments[i]) for i in (0, 1)
+        ]
+        new = [_broadcast(builder, value, SLOTS) for value in arguments[3:]]
+        with cgutils.for_range_slice(builder, _INDEX(0), arguments[2], _INDEX(SLOTS)) as (slot, _):
+            masks = None
+            for column, value in zip(columns, new, strict=True):
+                here, after = (
+                    builder.bitcast(builder.gep(column.data, [index]), value.type.as_pointer())
+                    for index in (slot, builder.add(slot, _INDEX(1)))
+                )
+                own, following = builder.load(here, align=8), builder.load(after, align=8)
+                masks = masks or [builder.fcmp_ordered(">", old, value) for old in (own, following)]
+                kept = builder.select(masks[0], value, own)
+                builder.store(builder.select(masks[1], following, kept), here, align=8)
+
+    return types.void(squares, rows, types.int64, types.float64, types.int64), generate
+
+
+@intrinsic
+def prefetch(typing: Any, row: Any) -> Any:
+    """Start to bring a contiguous row into the cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, flag = context.make_array(row)(context, builder, arguments[0]), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        start, size = (
+            builder.bitcast(array.data, cgutils.voidptr_t),
+            builder.mul(array.nitems, array.itemsize),
+        )
+        with cgutils.for_range_slice(builder, _INDEX(0), size, _INDEX(CACHE_LINE)) as (offset, _):
+            builder.call(fetch, [builder.gep(start, [offset]), flag(0), flag(2), flag(1)])
+
+    return types.void(row), generate
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    """The position of the lowest set bit of a nonzero int64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], cgutils.true_bit)
+
+    return types.int64(types.int64), generate

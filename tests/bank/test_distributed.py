@@ -1,0 +1,123 @@
+"""Two real processes, over gloo on the loopback interface."""
+
+import datetime
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from cases import Case
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from drcme_torch import DRCMELayer
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def dataset():
+    inputs = torch.randn(45, 4, generator=torch.Generator().manual_seed(0))
+    return TensorDataset(inputs, inputs[:, 0].sin(), torch.arange(45))
+
+
+class Loss(nn.Module):
+    def __init__(self, case, **options):
+        super().__init__()
+        torch.manual_seed(1)
+        self.encoder, self.head = (
+            nn.Linear(5, 5).double(),
+            case.layer(False, learn=["rho"], **options).train(),
+        )
+
+    def forward(self, inputs, targets):
+        return self.head.loss(self.encoder(inputs), targets)
+
+
+def gradients_are_those_of_the_whole_batch(rank, folder):
+    for name in ("scalar", "classes", "ball"):
+        case = Case(name)
+        alone, shared = (
+            Loss(case, distributed="local"),
+            nn.parallel.DistributedDataParallel(Loss(case)),
+        )
+        assert not list(shared.buffers())
+        own = slice(0, 15) if rank == 0 else slice(15, None)
+        for _ in range(2):
+            alone(case.keys, case.targets).backward()
+            shared(case.keys[own], case.targets[own]).backward()
+        case.close(*([p.grad for p in model.parameters()] for model in (shared, alone)))
+
+
+def replicated_banks_stay_identical(rank, folder):
+    head = DRCMELayer(1)
+    head.bank.add(
+        torch.full((rank + 1, 1), rank), torch.zeros(rank + 1), torch.arange(rank + 1) + rank
+    )
+    head.bank.add(torch.full((1, 1), 7), torch.zeros(1), [7])
+    head.bank.remove([1] if rank else [])
+    head.bank.update([0 if rank else 2], torch.full((1, 1), 5 + rank))
+    with pytest.raises(ValueError, match="on rank 1: keys must be finite"):
+        head.bank.add(torch.tensor([[torch.nan if rank else 0]]), torch.zeros(1), [8 + rank])
+    assert head.bank.ids.tolist() == [0, 2, 7] and head.bank.keys[:, 0].tolist() == [6, 5, 7]
+
+    # Ids that each rank numbered for itself are not the same rows, and none may be dropped.
+    with pytest.raises(ValueError, match="ids must be unique"):
+        head.bank.add(torch.zeros(1, 1), torch.tensor([float(rank)]), [20])
+    change = {"targets": torch.ones(1)} if rank else {"keys": torch.full((1, 1), 9)}
+    head.bank.update([7 if rank else 0], **change)
+    assert head.bank.keys[:, 0].tolist() == [9, 5, 7] and head.bank.targets.tolist() == [0, 0, 1]
+
+    for mode, rows in (("replicated", 45), ("sharded", 23 - rank)):
+        head = DRCMELayer(4, distributed=mode)
+        for sampler in (DistributedSampler(dataset()), None):
+            head.bank.fill(nn.Identity(), DataLoader(dataset(), 8, sampler=sampler))
+            assert len(head.bank) == rows
+            whole = DRCMELayer.from_state_dict(head.state_dict(), distributed="local")
+            assert sorted(whole.bank.ids.tolist()) == list(range(45))
+
+
+def a_sharded_bank_answers_like_a_whole_one(rank, folder):
+    for name in ("scalar", "classes", "ball"):
+        for options in ({}, {"k": 2, "rho_ratio": 1.5}):
+            case = Case(name, rows=300)
+            case.keys[:40] = case.keys[:40].round()
+            whole = case.layer(distributed="local", **options)
+            sharded = case.layer(False, distributed="sharded", **options)
+            sharded.load_state_dict(whole.state_dict())
+            assert len(sharded.bank) == 150
+            ids = torch.arange(3 * rank, 3 + 5 * rank)
+            queries = (case.keys[ids] + 0.1).requires_grad_()
+            for training in (False, True):
+                outputs = [head.train(training)(queries, ids=ids) for head in (sharded, whole)]
+                case.close(*outputs)
+            case.close(*(torch.autograd.grad(output.square().sum(), queries) for output in outputs))
+            solutions = [head.eval().solve(queries) for head in (sharded, whole)]
+            case.close(*((s.weights * s.indices).sum(1) for s in solutions), 1e-4)
+            assert len(sharded(queries[:rank])) == rank
+            if name == "classes":
+                case.close(sharded.certified_radius(queries), whole.certified_radius(queries))
+    torch.save({"state": sharded.state_dict(), "whole": whole.state_dict()}, folder / f"{rank}.pt")
+
+
+def work(rank, folder):
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, MASTER_ADDR="127.0.0.1", LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
+    for check in (
+        gradients_are_those_of_the_whole_batch,
+        replicated_banks_stay_identical,
+        a_sharded_bank_answers_like_a_whole_one,
+    ):
+        torch.manual_seed(0)
+        check(rank, folder)
+    dist.destroy_process_group()
+
+
+def test_two_ranks(tmp_path):
+    torch.multiprocessing.spawn(work, (tmp_path,), nprocs=2)
+    saved = torch.load(tmp_path / "1.pt", weights_only=True)
+    one_rank = DRCMELayer(5, 3, distributed="sharded")
+    one_rank.load_state_dict(saved["state"])
+    torch.testing.assert_close(one_rank.state_dict(), saved["whole"])

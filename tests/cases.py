@@ -1,0 +1,59 @@
+"""Every solver with seeded data."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from drcme_torch import DRCMELayer
+
+
+def huber(y, beta):
+    return F.huber_loss(beta, y, reduction="none", delta=0.5)
+
+
+def expectile(y, beta):
+    return torch.where(y > beta, 0.8, 0.2).to(y) * (y - beta) ** 2
+
+
+# Every solver on both back ends: the options, and the shape of a target.
+SOLVERS = {
+    "scalar": ({}, ()),
+    "quantile": ({"quantile": 0.3}, ()),
+    "levels": ({"quantile": [0.2, 0.7]}, ()),
+    "convex": ({"loss_fn": expectile}, ()),
+    "ball": ({}, (3,)),
+    "box": ({"norm": math.inf}, (3,)),
+    "classes": ({"num_classes": 4}, ()),
+    "socp": ({"backend": "socp"}, ()),
+    "socp-ball": ({"backend": "socp"}, (3,)),
+}
+
+
+class Case:
+    """One solver with seeded data."""
+
+    def __init__(self, name, rows=40, width=5, queries=6, dtype=torch.float64):
+        self.name, (self.options, self.target_shape) = name, SOLVERS[name]
+        self.queries = torch.randn(queries, width, dtype=dtype)
+        self.keys = torch.randn(rows, width, dtype=dtype)
+        self.targets = torch.randn(rows, *self.target_shape, dtype=dtype)
+        if name == "classes":
+            self.targets = torch.randint(4, (rows,))
+        self.tolerance = 2e-3 if "socp" in name else 1e-6
+
+    @property
+    def data(self):
+        return self.queries, self.keys, self.targets
+
+    def layer(self, filled=True, **options):
+        head = DRCMELayer(self.keys.shape[1], *self.target_shape, **self.options | options)
+        if filled:
+            head.bank.add(self.keys, self.targets, ids=torch.arange(len(self.keys)))
+        return head.eval()
+
+    def close(self, actual, expected, tolerance=0.0):
+        tolerance = max(tolerance, self.tolerance)
+        torch.testing.assert_close(
+            actual, expected, atol=tolerance, rtol=tolerance, check_dtype=False
+        )

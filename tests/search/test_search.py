@@ -1,0 +1,200 @@
+"""Distances, supports, and the search against brute force."""
+
+import numpy as np
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from drcme_torch import DRCMELayer, drcme, solve
+from drcme_torch import _search as search
+from drcme_torch._engine import widening
+from drcme_torch._inputs.layout import laid_out
+from drcme_torch._inputs.options import Options
+from drcme_torch._inputs.request import Support
+
+DISTANCES = {
+    "euclidean": lambda a, b: (a[:, None] - b).norm(dim=2),
+    "cosine": lambda a, b: (F.normalize(a, eps=1e-99)[:, None] - F.normalize(b, eps=1e-99)).norm(
+        dim=2
+    ),
+    "manhattan": lambda a, b: (a[:, None] - b).abs().sum(2),
+}
+
+
+@pytest.fixture
+def device_path(monkeypatch):
+    """Search as on a GPU, in plain torch and in several blocks."""
+    monkeypatch.setattr(search, "_scannable", lambda request: False)
+    monkeypatch.setattr(search.blocks, "BLOCK_NUMBERS", 100)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(
+    queries=st.sampled_from([1, 2, 17, 65, 300]),
+    rows=st.sampled_from([1, 5, 49, 700, 3000]),
+    width=st.sampled_from([1, 3, 16, 70]),
+    count=st.integers(1, 40) | st.just(600),
+    distance=st.sampled_from(list(DISTANCES)),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    layout=st.sampled_from(
+        ["plain", "offset", "far clusters", "tiny", "huge", "grid", "sorted", "wild"]
+    ),
+    masked=st.booleans(),
+)
+def test_both_searches_match_brute_force(
+    queries, rows, width, count, distance, dtype, layout, masked
+):
+    points = torch.randn(queries + rows, width, dtype=dtype)
+    points = {
+        "plain": points,
+        "offset": points + 1e4,
+        "far clusters": points + 1e5 * torch.randint(2, (len(points), 1)),
+        "tiny": points * 1e-30,
+        "huge": points * 1e30,
+        "grid": points.round(),
+        "wild": points * 10 ** torch.randint(-25, 26, (len(points), 1)).to(dtype),
+        "sorted": points.sort(0).values,
+    }[layout]
+    mask = (
+        torch.rand(queries, rows) < 0.5 if masked else torch.ones(queries, rows, dtype=torch.bool)
+    )
+    mask[:, 0] = True
+    support = Support(points[queries:], torch.zeros(rows), mask=mask if masked else None)
+    request = laid_out(points[:queries], support, Options(distance=distance))
+    exact = points.double()
+    expected = DISTANCES[distance](exact[:queries], exact[queries:]).where(mask, search.FAR)
+    count, slack = min(count, rows), 1e-15 * (distance == "cosine")
+
+    found = search.nearest(request, count)
+    best = expected.topk(count, largest=False).values
+    torch.testing.assert_close(found.distances, best, rtol=1e-9, atol=slack)
+    distances, indices, beyond = search.blocks.search(request, count)
+    real = distances < search.FAR
+    torch.testing.assert_close(
+        distances[real], expected.gather(1, indices)[real], rtol=1e-9, atol=slack
+    )
+    assert (expected.scatter(1, indices, search.FAR) + slack >= beyond).all()
+
+
+@pytest.mark.parametrize("distance", ["euclidean", "cosine"])
+@pytest.mark.parametrize("offset", [0, 1e4])
+def test_cells_change_no_answer_and_follow_the_bank(distance, offset, monkeypatch):
+    built, build = [], search.index._build
+    monkeypatch.setattr(
+        search.index, "_build", lambda *call: built.append(build(*call)) or built[-1]
+    )
+    keys = torch.randn(30_000, 8) + 6 * torch.randn(40, 8)[torch.randint(40, (30_000,))] + offset
+    keys[:300], targets, ids = keys[0], torch.randn(30_000), torch.arange(30_000)
+    queries = torch.cat([keys[290:500], 6 * torch.randn(90, 8) + offset])
+    head = DRCMELayer(8, distance=distance).eval()
+    head.bank.add(keys, targets, ids)
+    for _ in range(2):
+        mask = ids[290:590, None] != ids
+        expected = drcme(queries, head.bank.keys, targets, mask=mask, distance=distance)
+        for count in (300, 1, 300):
+            torch.testing.assert_close(
+                head(queries[:count], ids=ids[290:][:count]), expected[:count]
+            )
+        head.bank.update(ids[-100:], queries[-100:])
+    assert len(built) == 2 and None not in built
+
+
+def test_the_device_path_gives_the_same_answers_and_gradients(case, request):
+    def run():
+        queries, keys = case.queries.clone().requires_grad_(), case.keys.clone().requires_grad_()
+        estimate = drcme(queries, keys, case.targets, smoothing=0.05, **case.options)
+        head = case.layer()
+        left_out = head(case.keys[:5], ids=torch.arange(5))
+        return estimate, left_out, *torch.autograd.grad(estimate.square().sum(), [queries, keys])
+
+    expected = run()
+    request.getfixturevalue("device_path")
+    case.close(run(), expected)
+
+
+@pytest.mark.parametrize("name", DISTANCES)
+def test_named_callable_and_precomputed_distances_agree(case, name):
+    expected = drcme(*case.data, distance=name, **case.options)
+    case.close(drcme(*case.data, distance=DISTANCES[name], **case.options), expected)
+    distances = DISTANCES[name](case.queries, case.keys)
+    case.close(
+        drcme(distances, None, case.targets, distance="precomputed", **case.options), expected
+    )
+
+
+def test_a_callable_distance_learns_its_own_parameters():
+    scales = torch.ones(3, requires_grad=True)
+    data = torch.randn(40, 3), torch.randn(50, 3), torch.randn(50)
+    drcme(*data, distance=lambda a, b: torch.cdist(a * scales, b * scales)).sum().backward()
+    (expected,) = torch.autograd.grad(
+        drcme(data[0] * scales, data[1] * scales, data[2]).sum(), scales
+    )
+    torch.testing.assert_close(scales.grad, expected, atol=1e-2, rtol=1e-2)
+
+
+def test_a_mask_is_the_same_as_removing_rows(case):
+    mask = torch.rand(len(case.queries), len(case.keys)) < torch.linspace(0.2, 1, 6)[:, None]
+    expected = [
+        drcme(query, case.keys[kept], case.targets[kept], **case.options)
+        for query, kept in zip(case.queries, mask, strict=True)
+    ]
+    case.close(drcme(*case.data, mask=mask, **case.options), torch.stack(expected))
+    case.close(drcme(*case.data, weights=mask * 3.0, **case.options), torch.stack(expected))
+
+    keys = case.keys.expand(6, -1, -1).masked_fill(~mask[..., None], torch.nan)
+    targets = case.targets.expand(6, *case.targets.shape).clone()
+    targets[~mask] = -1 if case.name == "classes" else torch.nan
+    case.close(drcme(case.queries, keys, targets, mask=mask, **case.options), torch.stack(expected))
+
+
+def test_episodes_share_a_support():
+    queries, keys, targets = torch.randn(3, 4, 2), torch.randn(3, 1, 20, 2), torch.randn(3, 1, 20)
+    expected = [drcme(queries[i], keys[i, 0], targets[i, 0]) for i in range(3)]
+    torch.testing.assert_close(drcme(queries, keys, targets), torch.stack(expected))
+
+
+def test_a_weight_of_two_is_a_repeated_row(case):
+    options = case.options | {"gamma": 3.0, "rho": 0.3}
+    copies = torch.randint(1, 3, (len(case.keys),))
+    repeated = [column.repeat_interleave(copies, 0) for column in case.data[1:]]
+    expected = solve(case.queries, *repeated, **options)
+    case.close(solve(*case.data, weights=copies, **options).risk, expected.risk)
+
+
+@pytest.mark.parametrize(
+    "options", [{"k": 3, "rho_ratio": 2.0}, {"k": 3, "rho": 0.1, "smoothing": 0.3}]
+)
+def test_the_reach_is_never_cut_short(options):
+    queries, keys, targets = (
+        torch.randn(8, 2).double(),
+        torch.randn(3000, 2).double(),
+        torch.randn(3000).double(),
+    )
+    queries[::2] *= 3
+    expected = []
+    for distances in torch.cdist(queries, keys):
+        problem = oracle.local_problem(distances, targets, **options)
+        expected.append(oracle.risk(problem, oracle.scalar_minimiser(problem)))
+    assert solve(queries, keys, targets, **options).risk.numpy() == pytest.approx(
+        np.array(expected), rel=1e-8
+    )
+
+
+def test_chunks_change_neither_answers_nor_gradients(case, monkeypatch):
+    def run():
+        queries, rho = (
+            case.queries.clone().requires_grad_(),
+            torch.linspace(0.1, 1, 6).requires_grad_(),
+        )
+        solution = solve(
+            queries, case.keys, case.targets, k=2, rho=rho, smoothing=0.02, **case.options
+        )
+        gradients = torch.autograd.grad(solution.risk.sum(), [queries, rho])
+        return solution.estimate, solution.weights, solution.lower, *gradients
+
+    expected = run()
+    monkeypatch.setattr(widening, "CHUNK_NUMBERS", 1)
+    case.close(run(), expected)
