@@ -44,7 +44,7 @@ def drcme(
         rho: How far a row may move, as a distance.
         rho_ratio: Or as a multiple of gamma.
         rho_spacing: Or as a multiple of the distance from rank k to rank 2k. By default 0.25, and
-            with decay about the gap to the next row.
+            with decay half the gap to the next row.
         theta: The cost of moving a target by one unit; `math.inf` pins the targets. By default 1
             with `rho` or `rho_ratio`, and otherwise it follows the targets' local spread.
         target_radius: Or how far a target may move, in local standard deviations. A large value

@@ -29,7 +29,7 @@ def rho_of(options: Options, k: Number) -> Number:
     """The given rho in its own unit, or the default `rho_spacing`."""
     if options.rho_value is not None:
         return options.rho_value
-    return 1 / k if options.power else FLAT_RHO_SPACING
+    return 0.5 / k if options.power else FLAT_RHO_SPACING
 
 
 def rows_to_find(options: Options, usable: int | Tensor) -> int:

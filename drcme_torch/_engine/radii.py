@@ -12,8 +12,8 @@ from .._solvers.adversary import rows_in_reach
 from .membership import rho_of
 from .neighbourhood import Neighbourhood, checked_size
 
-# With decay, the default radius is this many local deviations over the root of k.
-DEFAULT_RADIUS = 2.0
+# With decay, the default radius is this times rho_spacing times the root of k, in local deviations.
+DEFAULT_RADIUS = 4.0
 # Scales a median absolute deviation to the standard deviation of Gaussian noise.
 NORMAL_SCALE = 1.4826
 # A target this many median deviations from the local median is an outlier.
@@ -24,7 +24,7 @@ def radii_of(neighbourhood: Neighbourhood, theta: Number | None, radius: Number 
     """(Q, M): from the cost `theta` of moving a target, from a `radius`, or by default."""
     options = neighbourhood.options
     if radius is not None:
-        return checked_size("target_radius", _local_radii(neighbourhood, radius))
+        return _local_radii(neighbourhood, radius, confined=False)
     if theta is None and options.rho_unit == "rho_spacing":
         return _falling_default(neighbourhood) if neighbourhood.decay else _flat(neighbourhood)
     return checked_size("rho / theta", _budgets(neighbourhood) / (1 if theta is None else theta))
@@ -38,8 +38,9 @@ def _budgets(neighbourhood: Neighbourhood) -> Tensor:
 
 def _falling_default(neighbourhood: Neighbourhood) -> Tensor:
     """It grows with rho, and at the default rho shrinks as the estimate's standard error does."""
-    k, flat = neighbourhood.k, neighbourhood.flat
-    radii = _local_radii(neighbourhood, DEFAULT_RADIUS * k**0.5 * rho_of(neighbourhood.options, k))
+    options, k, flat = neighbourhood.options, neighbourhood.k, neighbourhood.flat
+    deviations = DEFAULT_RADIUS * k**0.5 * rho_of(options, k)
+    radii = _local_radii(neighbourhood, deviations, confined=options.rho_value is None)
     return radii if flat is None else radii.masked_fill(flat, 0)
 
 
@@ -60,17 +61,18 @@ def _flat(neighbourhood: Neighbourhood) -> Tensor:
     return checked_size("rho / theta", radii)
 
 
-def _local_radii(neighbourhood: Neighbourhood, deviations: Number) -> Tensor:
-    """That many local deviations, but a scalar target stays in the range of the inliers.
+def _local_radii(neighbourhood: Neighbourhood, deviations: Number, confined: bool) -> Tensor:
+    """That many local deviations. If `confined`, scalar targets stay in the range of the inliers.
 
-    So an outlier stays where it is, and a target at a bound is not pushed off it.
+    An outlier then stays where it is, and a target at a bound is not pushed off it.
     """
     targets, hi = neighbourhood.targets, neighbourhood.exact_membership[1]
     typical, least, most = _median_deviation(targets, hi)
     radii = typical * (NORMAL_SCALE * deviations)
-    if targets.ndim == 3:
-        boxed = neighbourhood.options.norm == math.inf
-        return (radii / math.sqrt(targets.shape[2]) if boxed else radii).expand_as(hi)
+    if targets.ndim == 3 and neighbourhood.options.norm == math.inf:
+        radii = radii / math.sqrt(targets.shape[2])
+    if targets.ndim == 3 or not confined:
+        return checked_size("the targets' radius", radii).expand_as(hi)
     return (targets - least).minimum(most - targets).relu().minimum(radii)
 
 

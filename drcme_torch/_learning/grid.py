@@ -10,7 +10,7 @@ from .._inputs.options import GAMMA_UNITS, RHO_UNITS, THETA_UNITS, Options
 Grid = dict[str, list[Any]]
 
 DECAYS = (1.0, 2.0, 4.0)
-TARGET_RADII = (0.0, 1.0, 3.0, 10.0)
+TARGET_RADII = (0.0, 3.0, 30.0)
 
 
 def complete_grid(
@@ -66,7 +66,9 @@ def _default_axis(name: str, value: Any, options: Options, rows: int, learnt: bo
         return sorted(k for k in ranks | {centre} if k <= max(1, rows // 2))
     if name == "target_radius":
         return list(dict.fromkeys([value, *TARGET_RADII]))
-    if name == "theta" and options.num_classes is not None:
+    if name == "theta" and (
+        options.num_classes is not None or options.rho_value == 0 < options.power
+    ):
         return [value]
     if name == "theta" and value is None and options.rho_unit == "rho_spacing":
         return [None, math.inf]
