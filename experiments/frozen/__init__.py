@@ -1,0 +1,1 @@
+"""The head on frozen features, against k-NN and linear models."""
