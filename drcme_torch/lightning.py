@@ -1,109 +1,169 @@
-"""Lightning support. The rest of the package does not import this module."""
+"""Lightning support. The rest of the package does not import this pl_module."""
 
-from collections.abc import Iterable
-from itertools import chain
-from operator import attrgetter
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy
-from torch.utils.data import (
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    WeightedRandomSampler,
-)
 
-BATCH_SIZE = 256  # Where the training loader does not say.
+from ._inputs.options import check_count
+from ._lightning import checkpoints, isolation
+from ._lightning.keeper import Keeper
+
+__all__ = ["RefreshBank"]
+
+AVERAGING = {"WeightAveraging", "StochasticWeightAveraging"}
+SPLITTING = {"FSDPStrategy", "XLAFSDPStrategy", "ModelParallelStrategy"}
 
 
 class RefreshBank(Callback):
-    """Refill the head's bank from the training data, so that it matches the encoder.
+    """Keep the head's bank in step with the encoder.
 
-    That happens before each validation, for each checkpoint and at the end of training, so a
-    saved checkpoint predicts on its own.
+    Whenever the model is validated, tested, saved or handed back, the bank holds what those weights
+    give on the training rows, each once, after the same batch hooks as in training. The steps,
+    batches and random state of training stay as they are without the callback. Data that it cannot
+    read raises a `ValueError` before the first step.
 
     Args:
         encoder: The name of the LightningModule's encoder, a module or a method.
         head: The name of its `DRCMELayer`.
         loader: The rows to use, such as the training data without augmentation. By default each
             row that the training loader can draw.
+        unpack: A function from a batch, as `training_step` gets it, to `(x, y)`, `(x, y, ids)` or
+            `(x, y, ids, groups)`. The encoder is called with `x`.
+        every_n_steps: Refill for a validation only this many optimizer steps after the last
+            refill. Those in between use an older bank; checkpoints and the final model never do.
+        tune: Whether to run `head.tune()` on the final model and on each checkpoint's copy of the
+            head. Training, also when resumed, goes on with the untuned settings.
+
+    Example:
+        >>> import torch
+        >>> from drcme_torch import DRCMELayer
+        >>> class Model(LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.encoder, self.head = torch.nn.Linear(8, 4), DRCMELayer(4, num_classes=2)
+        ...
+        ...     def training_step(self, batch):
+        ...         return self.head.loss(self.encoder(batch["x"]), batch["y"])
+        ...
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.Adam(self.parameters())
+        >>> rows = [{"x": torch.randn(8), "y": row % 2} for row in range(40)]
+        >>> refresh = RefreshBank(unpack=lambda batch: (batch["x"], batch["y"]))
+        >>> trainer = Trainer(devices=1, max_epochs=1, callbacks=[refresh], barebones=True)
+        >>> trainer.fit(model := Model(), torch.utils.data.DataLoader(rows, 16, drop_last=True))
+        >>> len(model.head.bank)
+        40
     """
 
     def __init__(
-        self, encoder: str = "encoder", head: str = "head", loader: Iterable[Any] | None = None
+        self,
+        encoder: str = "encoder",
+        head: str = "head",
+        loader: Iterable[Any] | None = None,
+        *,
+        unpack: Callable[[Any], Any] | None = None,
+        every_n_steps: int | None = None,
+        tune: bool = False,
     ) -> None:
-        self.encoder, self.head, self.loader = encoder, head, loader
-        self._filled_at: int | None = None
+        if every_n_steps is not None:
+            check_count("every_n_steps", every_n_steps)
+        self.encoder, self.head, self.loader, self.unpack = encoder, head, loader, unpack
+        self.every_n_steps, self.tune = every_n_steps, tune
+        self._keeper: Keeper | None = None
+        self._due = False
 
-    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._filled_at = None
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(head=self.head)
 
-    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.state.fn == "fit":
-            self._refresh(trainer, module)
+    @property
+    def _kept(self) -> Keeper:
+        assert self._keeper is not None, "Lightning calls setup first"
+        return self._keeper
 
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        # A checkpoint of weights alone is saved without a word to the callbacks.
-        if trainer.checkpoint_callbacks and not trainer.enable_validation:
-            self._refresh(trainer, module)
-
-    def on_save_checkpoint(
-        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if trainer.state.fn == "fit" and self._filled_at != trainer.global_step:
-            self._refresh(trainer, module)
-            checkpoint["state_dict"] = trainer.strategy.lightning_module_state_dict()
-
-    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._refresh(trainer, module)
-
-    def _refresh(self, trainer: Trainer, module: LightningModule) -> None:
-        if self._filled_at == trainer.global_step:
-            return
-        encoder, head = attrgetter(self.encoder, self.head)(module)
-        loader = _training_rows(trainer) if self.loader is None else self.loader
-        if isinstance(trainer.strategy, DDPStrategy):
-            # Each rank has its own BatchNorm statistics, and a checkpoint keeps those of rank 0.
-            for buffer in module.buffers():
-                torch.distributed.broadcast(buffer, 0)
-        with trainer.precision_plugin.forward_context():
-            head.bank.fill(
-                lambda inputs: encoder(trainer.precision_plugin.convert_input(inputs)), loader
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if _is_one_of(trainer.strategy, SPLITTING):
+            raise ValueError(
+                "RefreshBank needs the whole encoder in each process, and this strategy splits it: "
+                "pass strategy='ddp', or drop the callback and call bank.fill yourself"
             )
-        self._filled_at = trainer.global_step
+        if stage != "fit" and self._keeper and self._keeper.fitted(pl_module):
+            self._keeper.training = False  # It still has the rows and the hooks of training.
+        else:
+            self._keeper = Keeper(self, pl_module)
+        isolation.forget_set_up(trainer)
+        checkpoints.intercept(trainer)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._kept.filled_from = None
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.loader is None:
+            isolation.set_up_training_data(trainer)
+        self._kept.rehearse()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._kept.filled_from is None:
+            self._kept.rehearse()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._kept.filled_from = None  # The rows may change by the epoch, even if no weight does.
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        last, spacing = self._kept.filled_at, self.every_n_steps or 0
+        self._due = not self._kept.training or last is None or trainer.global_step >= last + spacing
+        if self._due:
+            self._refresh_for_other_hooks(trainer)
+
+    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        # Only now has every other hook had its turn to swap the weights.
+        if self._due:
+            self._due = False
+            self._kept.refresh()
+            if self._kept.source is None and not len(self._kept.head.bank):
+                raise ValueError(
+                    "the bank is empty, and RefreshBank has not seen this module's training "
+                    "data: pass it as loader="
+                )
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._refresh_for_other_hooks(trainer)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        with _on_accelerator(trainer, pl_module):
+            self._kept.end_training()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":  # A hook may have swapped the weights back.
+            with _on_accelerator(trainer, pl_module):
+                self._kept.refresh()
+
+    def _complete_checkpoint(self, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._keeper and self._keeper.module is pl_module:  # Trainers may share the callback.
+            self._keeper.complete(checkpoint)
+
+    def _refresh_for_other_hooks(self, trainer: Trainer) -> None:
+        """They may read the bank. But a pass is wasted on weights that are about to be swapped."""
+        if not any(_is_one_of(other, AVERAGING) for other in trainer.callbacks):  # type: ignore[attr-defined]
+            self._kept.refresh()
 
 
-def _training_rows(trainer: Trainer) -> Iterable[Any]:
-    """Each training row once, whatever the training loader shuffles, resamples or drops."""
-    trainer.fit_loop.setup_data()  # The sanity check comes before Lightning's own call.
-    loader: Any = trainer.train_dataloader
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return loader
-    if loader.batch_sampler is None:  # Its data set holds whole batches.
-        return loader
-    return DataLoader(
-        loader.dataset,
-        getattr(loader.batch_sampler, "batch_size", None) or BATCH_SIZE,
-        sampler=_each_once(loader),
-        num_workers=loader.num_workers,
-        collate_fn=loader.collate_fn,
-        worker_init_fn=loader.worker_init_fn,
-        generator=torch.Generator(),
-    )
+def _is_one_of(value: object, names: set[str]) -> bool:
+    """By name, since `lightning` and `pytorch_lightning` each have their own classes."""
+    return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
-def _each_once(loader: Any) -> Any:
-    """The sampler, not the data set, says which rows are for training: it may hold a split back."""
-    sampler = getattr(loader.batch_sampler, "sampler", None)
-    if isinstance(sampler, DistributedSampler):
-        plain = sampler.dataset is loader.dataset
-        return DistributedSampler(loader.dataset, shuffle=False) if plain else sampler
-    if isinstance(sampler, WeightedRandomSampler):
-        return sampler.weights.nonzero()[:, 0].tolist()
-    if isinstance(sampler, RandomSampler):
-        return range(len(sampler.data_source))
-    drawn = chain.from_iterable(loader.batch_sampler) if sampler is None else sampler
-    return sorted(set(map(int, drawn)))
+@contextlib.contextmanager
+def _on_accelerator(trainer: Trainer, pl_module: LightningModule) -> Iterator[None]:
+    """By its last hooks, Lightning has moved the module to the CPU."""
+    device = pl_module.device
+    trainer.strategy.model_to_device()
+    try:
+        yield
+    finally:
+        pl_module.to(device)

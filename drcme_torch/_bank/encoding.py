@@ -2,12 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 
 def encode(
@@ -18,21 +18,32 @@ def encode(
 ) -> Iterator[dict[str, Any]]:
     """The keys, targets, and any ids and groups, of each batch."""
     for batch in loader:
-        batch = batch if unpack is None else unpack(batch)
-        if not isinstance(batch, (tuple, list)) or not 2 <= len(batch) <= 4:
-            source = "loader must yield" if unpack is None else "unpack must return"
-            raise ValueError(
-                f"{source} (x, y), (x, y, ids) or (x, y, ids, groups), got "
-                f"{type(batch).__name__}: give unpack=, a function from a batch to one of those"
-            )
-        inputs, *columns = batch
-        with _evaluating(encoder):
-            keys = encoder(tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs))
+        inputs, *columns = fields(batch, unpack)
+        # Not tensors alone: a tokenizer's output and a graph also move themselves.
+        inputs = tree_map(lambda part: part.to(device) if hasattr(part, "to") else part, inputs)
+        with evaluating(encoder):
+            keys = encoder(inputs)
         yield dict(zip(("keys", "targets", "ids", "groups"), (keys, *columns), strict=False))
 
 
+def fields(batch: Any, unpack: Callable[[Any], Any] | None) -> Sequence[Any]:
+    """A batch's inputs, targets, and any ids and groups."""
+    batch = batch if unpack is None else unpack(batch)
+    is_tuple = isinstance(batch, (tuple, list))
+    if is_tuple and 2 <= len(batch) <= 4:
+        return batch
+    got = f"{len(batch)} fields" if is_tuple else type(batch).__name__
+    forms = "(x, y), (x, y, ids) or (x, y, ids, groups)"
+    if unpack is not None:
+        raise ValueError(f"unpack must return {forms}, got {got}")
+    raise ValueError(
+        f"loader must yield {forms}, got {got}: give unpack=, a function from a batch to one of "
+        "those"
+    )
+
+
 @contextlib.contextmanager
-def _evaluating(encoder: Callable[[Any], Tensor]) -> Iterator[None]:
+def evaluating(encoder: Callable[[Any], Tensor]) -> Iterator[None]:
     """Put the encoder in `eval()`; for a plain function, each module that it calls."""
     modes: dict[nn.Module, bool] = {}
     thread = threading.get_ident()

@@ -1,0 +1,1 @@
+"""The parts of `drcme_torch.lightning.RefreshBank`."""
