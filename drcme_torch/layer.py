@@ -1,20 +1,15 @@
 """The layer: it holds the bank and the parameters, and calls the estimator."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ._bank.bank import Bank
-from ._bank.checkpoint import StoredLayer, as_stored, constructor_arguments, read_layer
-from ._bank.packed import EXTRA_STATE
+from ._bank.checkpoint import constructor_arguments
 from ._bank.processes import Mode
-from ._bank.rows import Schema
-from ._bank.stored import check_kind
-from ._bank.table import Snapshot
+from ._bank.table import Calibration, Snapshot
 from ._engine import operator
 from ._engine.entry import run
 from ._engine.membership import k_of, rho_of
@@ -36,22 +31,20 @@ from ._inputs.options import (
     named_options,
 )
 from ._inputs.request import Support
-from ._inputs.settings import Settings, as_names, learnt_unit, storable
+from ._inputs.settings import Settings
+from ._learning import calibration
 from ._learning.grid import complete_grid
 from ._learning.loss import BatchLoss
-from ._learning.prototypes import Prototypes
-from ._learning.scored import Scored, chosen_rows, scored_rows, support_of
+from ._learning.probabilities import calibrated
+from ._learning.scored import Scored, scored_rows, support_of
 from ._learning.tuning import ScoreName, Tuning, best_of
-from ._runtime.devices import through_cpu, working_device
+from ._runtime.devices import through_cpu
+from ._state import TYPICAL_ROWS, LayerState
 
 Axis = float | Sequence[float | None] | Tensor
 
-# The exponential of a learnt logarithm stays positive and finite, in float32 too.
-LOG_LIMIT = 80.0
-TYPICAL_ROWS = 1000  # The default rho of an empty bank is the one that so many rows would have.
 
-
-class DRCMELayer(nn.Module):
+class DRCMELayer(LayerState):
     """A distributionally robust nearest-neighbour head, in place of `nn.Linear`.
 
     It answers each query from the nearest rows of `head.bank`, and needs no option but
@@ -127,30 +120,10 @@ class DRCMELayer(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        arguments = locals()
-        super().__init__()
-        named = named_options("DRCMELayer", {name: arguments[name] for name in NAMES})
-        check_count("in_features", in_features)
-        if out_features is not None:
-            check_count("out_features", out_features)
-        self.in_features, self.out_features = in_features, out_features
-        self._settings = Settings(named=named)
-        self._fixed = options = self._settings.options()
-        schema = Schema(in_features, out_features).under(options)
+        named = {name: v for name, v in locals().items() if name in NAMES and v is not None}
         like = torch.empty(0, device=device, dtype=dtype)
-        self._awaits_values = like.is_meta
-
-        self._given_parameters = [name for name in named if isinstance(named[name], nn.Parameter)]
-        for name in self._given_parameters:
-            self.register_parameter(f"given_{name}", named[name])
-        names = as_names(learn)
-        self._learnt = [learnt_unit(name, options) for name in names if name != "prototypes"]
-        for unit in self._learnt:
-            self.register_parameter(f"log_{unit}", nn.Parameter(like.new_empty(())))
-        self.bank = Bank(schema, capacity, distributed, like)
-        self.prototypes = Prototypes(schema, options, like) if "prototypes" in names else None
+        super().__init__(in_features, out_features, named, learn, capacity, distributed, like)
         self.batch_loss = BatchLoss()
-        self._start_learnt()
 
     @classmethod
     def from_state_dict(
@@ -189,20 +162,6 @@ class DRCMELayer(nn.Module):
         return layer.to(device).eval()
 
     @property
-    def options(self) -> Options:
-        """The options in force, with loaded, tuned and learnt values."""
-        if not (self._learnt or self._given_parameters):
-            return self._fixed
-        values = {
-            name: self._on_host(f"given_{name}")
-            for name in self._given_parameters
-            if name not in self._settings.tuned and getattr(self._fixed, name) is not None
-        }
-        for unit in self._learnt:
-            values[unit] = self._on_host(f"log_{unit}").double().clamp(-LOG_LIMIT, LOG_LIMIT).exp()
-        return self._fixed.changed(values | {"decay": self._fixed.power})
-
-    @property
     def rho(self) -> Tensor:
         """The current rho, in the unit that it was given in; by default, as `rho_spacing`."""
         options = self.options
@@ -218,25 +177,11 @@ class DRCMELayer(nn.Module):
         """The current theta, or None where it has its default."""
         return _reading(self.options.theta)
 
-    def reset_parameters(self) -> None:
-        """Start the learnt settings and rows afresh, as after `to_empty`. The bank stays.
-
-        Example:
-            >>> head = DRCMELayer(4, rho=0.5, learn=["rho"], device="meta").to_empty(device="cpu")
-            >>> head.reset_parameters()
-            >>> round(float(head.rho), 3)
-            0.5
-        """
-        self._start_learnt()
-        if self.prototypes is not None:
-            self.prototypes.reset_parameters()
-
     def forward(
         self,
         queries: Tensor,
         keys: Tensor | None = None,
         targets: Tensor | None = None,
-        *,
         ids: Labels | None = None,
         groups: Labels | None = None,
         mask: Tensor | None = None,
@@ -292,7 +237,8 @@ class DRCMELayer(nn.Module):
             (tensor([7.]), tensor([[41]]), tensor([[1.]]))
         """
         support = self._support(queries, keys, targets, ids, groups, mask, weights)
-        return run(queries, support, self._answering(), Solve())
+        solution = run(queries, support, self._answering(), Solve())
+        return solution._replace(estimate=self._calibrated(solution.estimate, support))
 
     @through_cpu
     def risk(
@@ -421,11 +367,126 @@ class DRCMELayer(nn.Module):
         scored = self._scored("tune", bank, queries, targets)
         with torch.no_grad():
             grid = complete_grid(axes, options, scored.fewest_usable(), self._learnt)
-        chosen = chosen_rows(rows, len(scored.queries), max_rows, scored.queries.device)
-        tuning = best_of(scored, chosen, options, grid, score, progress)
+        tuning = best_of(scored, scored.chosen(rows, max_rows), options, grid, score, progress)
         self._configure(replace(self._settings, tuned=tuning.best))
         self._start_learnt()
         return tuning
+
+    @through_cpu
+    @torch.no_grad()
+    def calibrate(
+        self,
+        queries: Tensor | None = None,
+        targets: Tensor | None = None,
+        *,
+        max_rows: int = 10_000,
+    ) -> None:
+        """Fit class probabilities, `predict_interval`, `predict_set` and `novelty` to known rows.
+
+        No answer changes. The checkpoint keeps the calibration, and any write to the bank or change
+        of settings ends it. Calibrate again, too, after changing the encoder.
+
+        Args:
+            queries: (Q, D) held-out embeddings, which give the exact conformal guarantee. Give them
+                if the encoder was trained on the bank's rows. Without them each of the bank's rows
+                is judged by the others, less its whole group.
+            targets: Their (Q,) or (Q, m) targets.
+            max_rows: Of more rows than this, a seeded sample is used.
+
+        Example:
+            >>> head, keys = DRCMELayer(2, num_classes=2).eval(), torch.randn(400, 2)
+            >>> head.bank.add(keys[:300], (keys[:300, 0] > 0).long())
+            >>> head.calibrate(keys[300:], (keys[300:, 0] > 0).long())
+            >>> bool(head(torch.tensor([2.0, 0.0])).exp()[1] > 0.9)
+            True
+        """
+        check_count("max_rows", max_rows)
+        bank, learnt = self.bank.snapshot, [float(p) for p in self._setting_parameters()]
+        scored = self._scored("calibrate", bank, queries, targets)
+        scored = scored.subset(scored.chosen(None, max_rows))
+        with torch.inference_mode(False), torch.no_grad():
+            bank.calibration = calibration.fitted(scored, self.options, self._described, learnt)
+
+    @through_cpu
+    @torch.no_grad()
+    def predict_interval(self, queries: Tensor, coverage: float = 0.9) -> Tensor:
+        """The ends of an interval around each estimate. It needs `calibrate`.
+
+        Args:
+            queries: (..., D).
+            coverage: The share of queries like the calibration rows whose target is to lie inside.
+                With too few of those rows to tell, the interval is the whole range.
+
+        Returns:
+            (..., 2), or (..., m, 2) with an interval for each output. They are wider where the
+            nearby targets vary more, and lie within `bounds`.
+
+        Example:
+            >>> head, keys = DRCMELayer(1), torch.rand(1000, 1)
+            >>> head.bank.add(keys, torch.randn(1000) * keys[:, 0])
+            >>> head.calibrate()
+            >>> calm, noisy = head.predict_interval(torch.tensor([[0.1], [0.9]])).diff()
+            >>> bool(calm < noisy)
+            True
+        """
+        return calibration.interval(*self._promise("predict_interval", queries), coverage)
+
+    @through_cpu
+    @torch.no_grad()
+    def predict_set(self, queries: Tensor, coverage: float = 0.9) -> Tensor:
+        """The plausible classes of each query. It needs `calibrate`.
+
+        Args:
+            queries: (..., D).
+            coverage: The share of queries like the calibration rows whose class is to be in the
+                set. With too few of those rows to tell, every class is.
+
+        Returns:
+            (..., C) booleans. A set is empty where no class is plausible enough.
+
+        Example:
+            >>> head, labels = DRCMELayer(1, num_classes=3), torch.arange(900) % 3
+            >>> head.bank.add(torch.randn(900, 1) + 2 * labels[:, None], labels)
+            >>> head.calibrate()
+            >>> head.predict_set(torch.tensor([[-1.0], [1.0]]), coverage=0.95).sum(1)
+            tensor([1, 2])
+        """
+        return calibration.plausible_classes(*self._promise("predict_set", queries), coverage)
+
+    @through_cpu
+    @torch.no_grad()
+    def novelty(self, queries: Tensor) -> Tensor:
+        """How unlike the bank's rows each of the (..., D) queries is. It needs `calibrate`.
+
+        Returns:
+            (...) in [0, 1]: the share of the calibration rows that lie nearer to the bank. Setting
+            aside the queries above 0.95 sets aside about 5 % of ordinary ones.
+
+        Example:
+            >>> head = DRCMELayer(2)
+            >>> head.bank.add(torch.randn(500, 2), torch.randn(500))
+            >>> head.calibrate()
+            >>> head.novelty(torch.tensor([[0.0, 0.0], [9.0, 9.0]])) > 0.95
+            tensor([False,  True])
+        """
+        return calibration.novelty(*self._promise("novelty", queries))
+
+    @torch.no_grad()
+    def audit(self) -> Tensor:
+        """(N,): a score for each of the bank's rows, higher where its target is likelier wrong.
+
+        Each row is judged by the others, less its whole group. It needs no calibration.
+
+        Example:
+            >>> head, keys = DRCMELayer(1, num_classes=2), torch.linspace(-1, 1, 200)[:, None]
+            >>> labels = (keys[:, 0] > 0).long()
+            >>> labels[17] = 1
+            >>> head.bank.add(keys, labels)
+            >>> head.audit().argmax()
+            tensor(17)
+        """
+        scored = self._scored("audit", self.bank.snapshot, None, None)
+        return calibration.suspicion(scored, self.options)
 
     def add_classes(self, n: int) -> None:
         """Make room for `n` more classes, numbered after the old ones, and keep all else.
@@ -448,82 +509,43 @@ class DRCMELayer(nn.Module):
         if self.prototypes is not None:
             self.prototypes.add_classes(n)
 
-    def extra_repr(self) -> str:
-        options = vars(self.options).items()
-        shown = [
-            f"{name}={value}" for name, value in options if value is not getattr(Options, name)
-        ]
-        return ", ".join([f"{self.in_features}, out_features={self.out_features}", *shown])
-
-    def get_extra_state(self) -> Tensor:
-        given, tuned = storable(self._settings.given), storable(self._settings.tuned)
-        return StoredLayer([self.in_features, self.out_features], given, tuned).packed()
-
-    def set_extra_state(self, state: Any) -> None:
-        self._configure(self._after_loading(as_stored(state)))
-
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        """Refuse a checkpoint before any of it is loaded."""
-        own = [name for name, _ in self.named_parameters(recurse=False)]
-        stored, schema = read_layer(state, prefix, own), self.bank.schema
-        if stored is not None:
-            state[prefix + EXTRA_STATE] = stored
-            schema = schema.under(self._after_loading(stored).options())
-        self.bank._read(state, prefix + "bank.", schema)
-        super()._load_from_state_dict(state, prefix, *rest)
-        if stored is not None:
-            self._start_learnt(
-                [unit for unit in self._learnt if f"{prefix}log_{unit}" not in state]
-            )
-
-    def _after_loading(self, stored: StoredLayer) -> Settings:
-        stored.check_widths(self.bank.schema)
-        if stored.given is not None and (self.prototypes is not None or self._settings.names_kind):
-            check_kind("num_classes" in stored.given, self._fixed.num_classes)
-        return self._settings.after_loading(stored.given, stored.tuned, self._learnt)
-
-    def _configure(self, settings: Settings) -> None:
-        options = settings.options()
-        self.bank.schema = self.bank.schema.under(options)
-        self._settings, self._fixed = settings, options
-
-    @property
-    def _is_hf_initialized(self) -> bool:
-        return not self._awaits_values
-
-    @_is_hf_initialized.setter
-    def _is_hf_initialized(self, _: bool) -> None:
-        # Transformers sets this once it has loaded what a checkpoint holds. It leaves the other
-        # parameters of a module that it does not know as empty memory.
-        if self._awaits_values and not any(parameter.is_meta for parameter in self.parameters()):
-            self.reset_parameters()
-            self._awaits_values = False
-
-    def _start_learnt(self, units: Sequence[str] | None = None) -> None:
-        options = self._fixed
-        for unit in self._learnt if units is None else units:
-            value = getattr(options, unit) or rho_of(
-                Options(decay=options.power), k_of(options, TYPICAL_ROWS)
-            )
-            nn.init.constant_(
-                getattr(self, f"log_{unit}"), math.log(min(value, math.exp(LOG_LIMIT)))
-            )
-
-    def _on_host(self, name: str) -> Tensor:
-        parameter = getattr(self, name)
-        return parameter.to(working_device(parameter.device))
-
-    def _with_parameters(self, value: Tensor) -> Tensor:
-        """DistributedDataParallel needs every parameter in every step's graph."""
-        return sum((0 * parameter.sum().to(value) for parameter in self.parameters()), value)
-
     def _answering(self) -> Options:
         return replace(self.options, training=True) if self.training else self.options.exact()
 
     @through_cpu
     def _estimate(self, queries: Tensor, *rows: Any) -> Tensor:
         estimate = estimate_or_nan if self.training else operator.estimate
-        return estimate(queries, self._support(queries, *rows), self._answering())
+        support = self._support(queries, *rows)
+        return self._calibrated(estimate(queries, support, self._answering()), support)
+
+    def _calibrated(self, estimate: Tensor, support: Support) -> Tensor:
+        known = support.calibration
+        if known is None or self.training or not self._fixed.num_classes:
+            return estimate
+        holds = self._holds(known)
+        if holds is False:
+            return estimate
+        logs = calibrated(estimate, known)
+        return logs if holds is True else logs.where(holds, estimate)
+
+    def _holds(self, known: Calibration) -> bool | Tensor:
+        """Whether the settings are those that were calibrated. Parameters change without notice."""
+        if known.settings != self._described:
+            return False
+        holds: bool | Tensor = True
+        for parameter, value in zip(self._setting_parameters(), known.learnt, strict=True):
+            holds = holds & (parameter.double() == value).all()
+        return holds
+
+    def _promise(self, call: str, queries: Tensor) -> tuple[Tensor, Support, Options, Calibration]:
+        """What a call that rests on the calibration needs, all from one state of the bank."""
+        support = self._support(queries, None, None, None, None, None, None)
+        if support.calibration is None or not self._holds(support.calibration):
+            raise RuntimeError(
+                f"{call} needs a calibration: call calibrate(), and again after each write to the "
+                "bank or change of settings"
+            )
+        return queries, support, self.options.exact(), support.calibration
 
     def _scored(
         self, call: str, bank: Snapshot, queries: Tensor | None, targets: Tensor | None

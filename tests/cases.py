@@ -1,11 +1,17 @@
 """Every solver with seeded data."""
 
+import datetime
 import math
+import os
+import sys
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 from drcme_torch import DRCMELayer
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def huber(y, beta):
@@ -57,3 +63,11 @@ class Case:
         torch.testing.assert_close(
             actual, expected, atol=tolerance, rtol=tolerance, check_dtype=False
         )
+
+
+def join_two_ranks(rank, folder):
+    """Over gloo, on the loopback interface."""
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, MASTER_ADDR="127.0.0.1", LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)

@@ -26,6 +26,13 @@ def _plain_tensors() -> Iterator[None]:
         yield
 
 
+def _equal(new: Rows, old: Rows) -> bool:
+    return new.keys() == old.keys() and all(
+        column.device == old[name].device and torch.equal(column, old[name])
+        for name, column in new.items()
+    )
+
+
 class Bank(nn.Module):
     """The rows that a `DRCMELayer` answers from, at `head.bank`. The layer builds it.
 
@@ -175,7 +182,9 @@ class Bank(nn.Module):
             raise ValueError("loader gave no rows: to empty the bank, call clear()")
         check_unique(rows)
         first = -(self.capacity or 0)
-        self._table.replace({name: column[first:].clone() for name, column in rows.items()})
+        rows, old = {name: column[first:] for name, column in rows.items()}, self.snapshot.rows
+        if not _equal(rows, old):  # The same rows keep their index and their calibration.
+            self._table.replace({name: column.clone() for name, column in rows.items()})
 
     def lookup(self, ids: Labels) -> dict[str, Tensor]:
         """Copies of the rows with these `ids`, by column name.
@@ -253,9 +262,11 @@ class Bank(nn.Module):
         self._table.replace(self._no_rows())
 
     def get_extra_state(self) -> Tensor:
-        rows = self._no_rows() if self.keys.is_meta else self.snapshot.rows
+        state = self.snapshot
+        rows = self._no_rows() if state.rows["keys"].is_meta else state.rows
         rows = processes.joined(rows) if self.is_shard else rows
-        return StoredBank(rows, self.schema.num_classes is not None, self.capacity).packed()
+        classes = self.schema.num_classes is not None
+        return StoredBank(rows, classes, self.capacity, state.calibration).packed()
 
     @_plain_tensors()
     def set_extra_state(self, state: Any) -> None:
@@ -267,7 +278,7 @@ class Bank(nn.Module):
         rows = stored.rows if len(stored.rows["keys"]) else self._no_rows()
         if self.is_shard:
             rows = {name: column.clone() for name, column in processes.own_share(rows).items()}
-        self._table.replace(self._placed(rows))
+        self._table.replace(self._placed(rows), None if self.is_shard else stored.calibration)
 
     @_plain_tensors()
     def _read(self, state: dict[str, Any], prefix: str, schema: Schema) -> None:
@@ -291,11 +302,13 @@ class Bank(nn.Module):
             return column.to(working_device(self._like.device), dtype)
 
         with self._table.lock:
-            was_meta, self._like = self._like.is_meta, checks.widened(fn(self._like))
+            self._like, state = checks.widened(fn(self._like)), self.snapshot
             if not len(self) or self.keys.is_meta:  # Rows that went to the meta device are gone.
                 self.clear()
-            elif not (was_meta and self._like.is_meta):
-                self._table.replace({n: moved(c) for n, c in self.snapshot.rows.items()})
+                return self
+            rows = {name: moved(column) for name, column in state.rows.items()}
+            if any(rows[name] is not column for name, column in state.rows.items()):
+                self._table.replace(rows, state.calibration)
         return self
 
     def _no_rows(self) -> Rows:

@@ -1,7 +1,7 @@
 """A layer's own entry in a checkpoint, of either format version. `docs/checkpoints.md` lists it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,12 +21,9 @@ class StoredLayer(NamedTuple):
     widths: list[Any] | None  # in_features and out_features; None in format version 1
     given: Values | None  # None in format version 1
     tuned: Values
-    calibration: Values | None = None
-    tensors: Mapping[str, Tensor] = {}  # The calibration's.
 
     def packed(self) -> Tensor:
-        fields = self._asdict()
-        return pack(fields, fields.pop("tensors"))
+        return pack(self._asdict(), {})
 
     def check_widths(self, schema: Schema) -> None:
         if self.widths is None:
@@ -43,8 +40,7 @@ def as_stored(entry: Any, name: str = "layer") -> StoredLayer:
     """From the packed entry, unless it has been read already."""
     if isinstance(entry, StoredLayer):
         return entry
-    fields, tensors = unpack(entry, name)
-    return StoredLayer(**fields, tensors=tensors)
+    return StoredLayer(**unpack(entry, name)[0])
 
 
 def read_layer(state: dict[str, Any], prefix: str, own: Sequence[str]) -> StoredLayer | None:

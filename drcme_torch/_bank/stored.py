@@ -7,8 +7,10 @@ from torch import Tensor
 from .._inputs import checks
 from .packed import EXTRA_STATE, check_version, pack, unpack
 from .rows import COLUMNS, Rows, Schema, check_unique
+from .table import Calibration
 
 _VERSION_1 = ("format_version", *COLUMNS)
+_CALIBRATION = "calibration."
 
 
 class StoredBank(NamedTuple):
@@ -17,10 +19,15 @@ class StoredBank(NamedTuple):
     rows: Rows
     classes: bool | None = None
     capacity: int | None = None
+    calibration: Calibration | None = None
     checked: bool = False
 
     def packed(self) -> Tensor:
-        return pack({"classes": self.classes, "capacity": self.capacity}, self.rows)
+        fields: dict[str, Any] = {"classes": self.classes, "capacity": self.capacity}
+        tensors = dict(self.rows)
+        for name, value in ({} if self.calibration is None else self.calibration._asdict()).items():
+            (tensors if isinstance(value, Tensor) else fields)[_CALIBRATION + name] = value
+        return pack(fields, tensors)
 
     def fitted_to(self, schema: Schema, capacity: int | None) -> "StoredBank":
         """The same with its rows checked; a `ValueError` if they do not suit a layer."""
@@ -35,7 +42,7 @@ class StoredBank(NamedTuple):
             raise ValueError(
                 f"the checkpoint's bank has {len(rows['keys'])} rows, more than capacity={capacity}"
             )
-        if len(rows["keys"]):
+        if any(map(len, rows.values())):
             try:
                 rows = schema.checked(rows, rows["keys"].device)
                 check_unique(rows)
@@ -58,8 +65,15 @@ def as_stored(entry: Any, name: str) -> StoredBank:
     if isinstance(entry, StoredBank):
         return entry
     fields, rows = unpack(entry, name)
+    parts: dict[str, Any] = {
+        name.removeprefix(_CALIBRATION): entries.pop(name)
+        for entries in (fields, rows)
+        for name in list(entries)
+        if name.startswith(_CALIBRATION)
+    }
     _refuse_strays(rows.keys() - set(COLUMNS))
-    return StoredBank(rows, fields["classes"], fields["capacity"])
+    calibration = Calibration(**parts) if parts else None
+    return StoredBank(rows, fields["classes"], fields["capacity"], calibration)
 
 
 def take_bank(state: dict[str, Any], prefix: str) -> StoredBank | None:

@@ -1,9 +1,7 @@
 """Columns of rows that grow in amortised constant time, and are found by id."""
 
-import hashlib
 import threading
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,27 +10,29 @@ from .._search.index import Index
 from .rows import Rows, check_alike, check_unique
 
 GROWTH = 1.5
-HASHED_NUMBERS = 2**20  # At a time.
+
+
+class Calibration(NamedTuple):
+    """What `calibrate` found. It holds for one state of the rows and of the layer's settings."""
+
+    settings: str  # The options, as JSON.
+    learnt: list[float]  # The values of those that are parameters.
+    power: float  # Class probabilities are raised to it,
+    doubt: float  # and then have this share of a uniform guess.
+    shift: list[float]  # The coefficients of a last change to the answer's log-odds.
+    misfits: Tensor  # (n, m), ascending: the conformal scores.
+    distances: Tensor  # (n,), ascending: for novelty.
+    spread: Tensor  # (m,): the typical deviation of the bank's targets.
 
 
 class Snapshot:
-    """One state of a table. It never changes, so a call reads it without a lock."""
+    """One state of a table, with what is known of it. Its rows never change."""
 
-    def __init__(self, rows: Rows) -> None:
-        self.rows, self.index = rows, Index()
+    def __init__(self, rows: Rows, calibration: Calibration | None = None) -> None:
+        self.rows, self.index, self.calibration = rows, Index(), calibration
 
     def __len__(self) -> int:
         return self.rows["keys"].shape[0]
-
-    @cached_property
-    def digest(self) -> str:
-        """Equal for equal rows, on any device and in either precision."""
-        digest = hashlib.sha256()
-        for name, column in sorted(self.rows.items()):
-            digest.update(name.encode())
-            for part in column.flatten().split(HASHED_NUMBERS):
-                digest.update((part.double() if part.is_floating_point() else part).cpu().numpy())
-        return digest.hexdigest()
 
 
 class Table:
@@ -42,27 +42,27 @@ class Table:
     Writers hold the lock, and publish a new snapshot last.
     """
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, calibration: Calibration | None = None) -> None:
         self.lock = threading.RLock()
-        self.replace(rows)
+        self.replace(rows, calibration)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A saved view would carry its whole storage, with the rows that left. And a spawned process
         # receives tensors through shared memory, so they must be ones that stay alive here.
         with self.lock, torch.inference_mode(False):
-            rows = self.snapshot.rows
+            rows, calibration = self.snapshot.rows, self.snapshot.calibration
             if any(column.untyped_storage().nbytes() > column.nbytes for column in rows.values()):
-                self.replace({name: column.clone() for name, column in rows.items()})
-            return Table, (self.snapshot.rows,)
+                self.replace({name: column.clone() for name, column in rows.items()}, calibration)
+            return Table, (self.snapshot.rows, calibration)
 
-    def replace(self, rows: Rows) -> None:
+    def replace(self, rows: Rows, calibration: Calibration | None = None) -> None:
         """Take these tensors as the rows."""
         with self.lock:
             self._storage, self._start = rows, 0
             # Maps an id to its position plus `_departed`, so that no entry changes as rows leave.
             self._slots: dict[int, int] | None = None
             self._departed = 0
-            self.snapshot = Snapshot(rows)
+            self.snapshot = Snapshot(rows, calibration)
 
     def append(self, new: Rows, capacity: int | None = None) -> None:
         """Copy rows in at the end; past the capacity, the oldest leave."""

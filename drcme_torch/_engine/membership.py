@@ -12,6 +12,7 @@ from .._inputs.options import Number, Options
 # Distances that differ by float64 rounding alone are tied.
 TIE = 2.0**-48
 FLAT_RHO_SPACING = 0.25  # The default at decay 0.
+MANDATORY_SHARE = 0.2
 
 
 def k_of(options: Options, usable: int | Tensor) -> Number:
@@ -122,10 +123,12 @@ class Edges:
         rho = value * self.spacing
         if self.options.rho_value is not None:
             return rho
-        # A default must not leave every row optional, or a whole block of rows that tie at gamma.
-        distances, gamma = self.distances.detach(), self.gamma.detach()
-        at_gamma = (distances <= self.with_ties(gamma)) & (distances > self.without_ties(gamma))
-        return rho.masked_fill((rho > self.span) | (at_gamma.sum(1, keepdim=True) > 1), 0)
+        # A default must not leave nearly every row optional, nor a block of rows that tie at gamma.
+        at_gamma = self._within(self.with_ties(self.gamma)) - self._within(
+            self.without_ties(self.gamma)
+        )
+        too_few = self._within(self.gamma - rho) < MANDATORY_SHARE * self._within(self.gamma + rho)
+        return rho.masked_fill(too_few | (at_gamma > 1), 0)
 
     @cached_property
     def reach(self) -> Tensor:
@@ -178,3 +181,6 @@ class Edges:
         if isinstance(value, Tensor):
             return value.to(self.distances.dtype).expand(len(self.distances), 1)
         return self.distances.new_full((len(self.distances), 1), value)
+
+    def _within(self, distance: Tensor) -> Tensor:
+        return (self.distances <= distance).sum(1, keepdim=True)

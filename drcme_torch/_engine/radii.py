@@ -13,7 +13,7 @@ from .membership import rho_of
 from .neighbourhood import Neighbourhood, checked_size
 
 # With decay, the default radius is this times rho_spacing times the root of k, in local deviations.
-DEFAULT_RADIUS = 4.0
+DEFAULT_RADIUS = 3.0
 # Scales a median absolute deviation to the standard deviation of Gaussian noise.
 NORMAL_SCALE = 1.4826
 # A target this many median deviations from the local median is an outlier.

@@ -10,6 +10,7 @@ from torch import Tensor
 from .options import Options
 
 if TYPE_CHECKING:
+    from .._bank.table import Calibration
     from .._search.index import Index
 
 Change = Callable[[Tensor], Tensor]
@@ -32,6 +33,7 @@ class Support:
     checked: bool = False  # The rows' values need no check.
     sharded: bool = False  # Other processes hold the rest of the rows.
     index: "Index | None" = None
+    calibration: "Calibration | None" = None
 
 
 class Column(NamedTuple):

@@ -27,6 +27,22 @@ class Scored(NamedTuple):
         hidden = 0 if tags is None else int(tags.unique(return_counts=True)[1].max())
         return max(1, usable - hidden)
 
+    def chosen(self, rows: Any, max_rows: int) -> Tensor:
+        """The positions that `rows` selects, or a seeded sample of the rows that have weight."""
+        positions = torch.arange(len(self.queries), device=self.queries.device)
+        if rows is None:
+            if self.support.key_tags is not None and self.support.weights is not None:
+                positions = positions[self.support.weights > 0]
+            order = torch.randperm(len(positions), generator=torch.Generator().manual_seed(0))
+            return positions[order[:max_rows].sort().values]
+        try:
+            positions = positions[torch.as_tensor(rows, device=positions.device)]
+        except IndexError as error:
+            raise ValueError(f"rows must be positions, or a mask of them: {error}") from None
+        if not positions.numel():
+            raise ValueError("rows selects nothing: choose at least one row to score")
+        return positions.flatten()
+
     def subset(self, rows: Tensor) -> "Scored":
         tags = self.support.query_tags
         support = replace(self.support, query_tags=None if tags is None else tags[rows])
@@ -38,7 +54,15 @@ def support_of(bank: Snapshot, options: Options, **rest: Any) -> Support:
     rows = bank.rows
     keys = None if options.distance == "precomputed" else rows["keys"]
     columns = rows["targets"], rows.get("weights")
-    return Support(keys, *columns, ids=rows.get("ids"), checked=True, index=bank.index, **rest)
+    return Support(
+        keys,
+        *columns,
+        ids=rows.get("ids"),
+        checked=True,
+        index=bank.index,
+        calibration=bank.calibration,
+        **rest,
+    )
 
 
 def scored_rows(
@@ -69,17 +93,3 @@ def scored_rows(
         targets = targets.detach().reshape(len(queries), *support.targets.shape[1:])
         targets = targets.to(queries.device)
     return Scored(queries, targets.long() if options.num_classes else targets.double(), support)
-
-
-def chosen_rows(rows: Any, count: int, max_rows: int, device: torch.device) -> Tensor:
-    """Positions below `count`: the chosen ones, or a seeded sample."""
-    if rows is None:
-        sample = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:max_rows]
-        return sample.sort().values.to(device)
-    try:
-        positions = torch.arange(count, device=device)[torch.as_tensor(rows, device=device)]
-    except IndexError as error:
-        raise ValueError(f"rows must be positions in the bank, or a mask of it: {error}") from None
-    if not positions.numel():
-        raise ValueError("rows selects nothing: choose at least one row to score")
-    return positions.flatten()

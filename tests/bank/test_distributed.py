@@ -1,19 +1,15 @@
 """Two real processes, over gloo on the loopback interface."""
 
-import datetime
-import os
-import sys
 
 import pytest
 import torch
 import torch.distributed as dist
-from cases import Case
+import torch.distributed.checkpoint as dcp
+from cases import Case, join_two_ranks
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from drcme_torch import DRCMELayer
-
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def dataset():
@@ -47,6 +43,24 @@ def gradients_are_those_of_the_whole_batch(rank, folder):
             alone(case.keys, case.targets).backward()
             shared(case.keys[own], case.targets[own]).backward()
         case.close(*([p.grad for p in model.parameters()] for model in (shared, alone)))
+
+
+def every_parameter_is_used_under_a_loss_on_the_output(rank, folder):
+    case = Case("classes")
+    head = case.layer(smoothing=0.0, decay=0, learn=["rho"], distributed="local").train()
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(5, 5).double(), head))
+    for _ in range(2):
+        nn.functional.cross_entropy(model(case.keys), case.targets).backward()
+    assert head.log_rho_spacing.grad == 0
+
+
+def a_distributed_checkpoint_holds_the_whole_bank(rank, folder):
+    case = Case("scalar")
+    for mode in ("replicated", "sharded"):
+        saved, fresh = (case.layer(filled, distributed=mode) for filled in (True, False))
+        dcp.save({"head": saved}, checkpoint_id=folder / mode)
+        dcp.load({"head": fresh}, checkpoint_id=folder / mode)
+        assert torch.equal(fresh(case.queries), saved(case.queries))
 
 
 def replicated_banks_stay_identical(rank, folder):
@@ -94,6 +108,7 @@ def a_sharded_bank_answers_like_a_whole_one(rank, folder):
             case.close(*(torch.autograd.grad(output.square().sum(), queries) for output in outputs))
             solutions = [head.eval().solve(queries) for head in (sharded, whole)]
             case.close(*((s.weights * s.indices).sum(1) for s in solutions), 1e-4)
+            assert torch.equal(solutions[0].ids, solutions[0].indices)
             assert len(sharded(queries[:rank])) == rank
             if name == "classes":
                 case.close(sharded.certified_radius(queries), whole.certified_radius(queries))
@@ -101,12 +116,11 @@ def a_sharded_bank_answers_like_a_whole_one(rank, folder):
 
 
 def work(rank, folder):
-    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, MASTER_ADDR="127.0.0.1", LOCAL_RANK=str(rank))
-    torch.set_num_threads(1)
-    store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
+    join_two_ranks(rank, folder)
     for check in (
         gradients_are_those_of_the_whole_batch,
+        every_parameter_is_used_under_a_loss_on_the_output,
+        a_distributed_checkpoint_holds_the_whole_bank,
         replicated_banks_stay_identical,
         a_sharded_bank_answers_like_a_whole_one,
     ):

@@ -1,9 +1,11 @@
 """Answers against the reference cases and against the oracle."""
 
+import contextlib
 import json
 import math
 from pathlib import Path
 
+import cvxpy
 import numpy as np
 import oracle
 import pytest
@@ -63,6 +65,12 @@ def random_problem(seed, outputs=None):
     if rng.random() < 0.25:
         options["smoothing"] = 0.5
     weights = np.exp(rng.normal(size=rows) * (rng.random() < 0.3))
+    if rng.random() < 0.5:
+        options["decay"] = float(rng.choice([0.5, 1, 2, 2, 5]))
+        if rng.random() < 0.4:  # The default rho, and often the default k and radius too.
+            options = {n: v for n, v in options.items() if n == "decay" or rng.random() < 0.3}
+    if rng.random() < 0.15:
+        options = {n: v for n, v in options.items() if n != "theta"} | {"target_radius": 2.0}
     return distances, targets if outputs else targets[:, 0], weights, options
 
 
@@ -113,15 +121,19 @@ def test_scalar_solver_matches_the_oracle(loss):
 @pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 @pytest.mark.parametrize("norm", [2, math.inf])
 def test_vector_risk_is_never_above_a_tight_conic_solve(norm):
+    compared = 0
     for seed in range(1000):
         distances, targets, weights, options = random_problem(seed, outputs=[2, 3, 10][seed % 3])
-        problem = oracle.local_problem(distances, targets, weights, **options)
+        problem = oracle.local_problem(distances, targets, weights, **options, norm=norm)
         solution = solved(distances, targets, weights, options | {"norm": norm})
         ours = oracle.risk(problem, solution.estimate.numpy(), norm=norm)
-        conic = oracle.risk(problem, oracle.conic_minimiser(problem, norm), norm=norm)
-        assert ours <= conic * (1 + 1e-8) + 1e-28, seed
+        with contextlib.suppress(cvxpy.SolverError):
+            conic = oracle.risk(problem, oracle.conic_minimiser(problem, norm), norm=norm)
+            assert ours <= conic * (1 + 1e-8) + 1e-28, seed
+            compared += 1
         assert solution.risk.item() == pytest.approx(ours, rel=1e-9, abs=1e-28)
         check_worst_case(solution, problem, targets, lambda y, b: ((y - b) ** 2).sum(1))
+    assert compared >= 995
 
 
 @pytest.mark.parametrize("loss_fn", [huber, expectile, lambda y, b: (y - b).abs()])
@@ -172,14 +184,17 @@ def test_class_shares_match_the_oracle():
     for seed in range(300):
         distances, targets, weights, options = random_problem(seed)
         labels = (targets > 0).astype(int) + (targets > 1)
-        shares = oracle.class_shares(oracle.local_problem(distances, labels, weights, **options), 3)
+        count = [3, 200][seed % 2]  # With many classes, only those in reach are tallied.
+        problem = oracle.local_problem(distances, labels, weights, **options)
+        shares = np.pad(oracle.class_shares(problem, 3), (0, count - 3))
+        guess = 0.1 * np.sum((problem[3] / problem[3].sum()) ** 2) * ("decay" in options)
         solution = solve(
             tensor(distances),
             None,
             torch.tensor(labels),
             weights=tensor(weights),
             distance="precomputed",
-            num_classes=3,
+            num_classes=count,
             **options,
         )
         answer = solution.estimate.argmax()
@@ -189,7 +204,8 @@ def test_class_shares_match_the_oracle():
             solution.risk
         )
         if shares.any():
-            assert solution.estimate.exp().numpy() == pytest.approx(shares / shares.sum(), abs=1e-5)
+            expected = (shares / shares.sum() + guess / count) / (1 + guess)
+            assert solution.estimate.exp().numpy() == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_lowest_of_several_quantiles_is_returned():

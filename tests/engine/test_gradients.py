@@ -24,11 +24,16 @@ def leaf(value):
         {"gamma": 0.3, "rho": 1.4, "theta": 5.0},
         {"k": 4.4, "rho_ratio": 0.15},
         {"rho_spacing": 0.3},
+        {"decay": 2},
+        {"decay": 1.5, "k": 6.3, "rho_spacing": 0.3},
+        {"decay": 2, "gamma": 1.6, "rho": 0.3, "target_radius": 0.5},
     ],
     ids=str,
 )
 def test_gradcheck(name, numbers, smoothing):
     case = Case(name, rows=14, width=2, queries=3)
+    numbers = dict(numbers)
+    case.options = case.options | {"decay": numbers.pop("decay", None)}
 
     def call(queries, keys, targets, weights, *values):
         options = case.options | dict(zip(numbers, values, strict=True))
@@ -88,7 +93,8 @@ def test_gradcheck_of_the_risk_at_any_beta(name):
 @pytest.mark.filterwarnings("error:the cone solver")
 @pytest.mark.parametrize("name", ["scalar", "quantile", "ball", "box"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.3])
-def test_socp_agrees_with_the_closed_form_in_value_and_gradient(name, smoothing):
+@pytest.mark.parametrize("decay", [0, 2])
+def test_socp_agrees_with_the_closed_form_in_value_and_gradient(name, smoothing, decay):
     case = Case(name, rows=20, width=2)
     if name == "quantile":
         case.options = {"quantile": 0.37}  # No share of the rows equals it, so it is unique.
@@ -97,7 +103,12 @@ def test_socp_agrees_with_the_closed_form_in_value_and_gradient(name, smoothing)
         inputs = [leaf(value) for value in (*case.data, 1.5, 0.3, 0.8)]
         numbers = dict(zip(("gamma", "rho", "theta"), inputs[3:], strict=True))
         estimate = drcme(
-            *inputs[:3], **numbers, **case.options, smoothing=smoothing, backend=backend
+            *inputs[:3],
+            **numbers,
+            **case.options,
+            smoothing=smoothing,
+            decay=decay,
+            backend=backend,
         )
         results.append([estimate, *torch.autograd.grad(estimate.square().sum(), inputs)])
     torch.testing.assert_close(results[0][0], results[1][0], atol=2e-3, rtol=0)

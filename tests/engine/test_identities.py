@@ -20,6 +20,13 @@ RULES = [
     {"k": 2, "rho_ratio": 1.4},
     {"gamma": 0.8, "rho": 0.1, "on_empty": "nearest"},
     {"gamma": 0.2, "rho_ratio": 0.3, "on_empty": "nearest"},
+    {"k": 7},
+    {"balanced": True},
+    {"decay": 0.5},
+    {"decay": 4, "k": 12, "rho_spacing": 0.4},
+    {"decay": 2, "k": 7, "rho": 0.05},
+    {"decay": 1, "k": 6, "rho_ratio": 0.1},
+    {"decay": 2, "gamma": 0.4, "rho": 0.1, "on_empty": "nearest"},
 ]
 
 
@@ -48,8 +55,10 @@ def test_estimate_and_risk_are_the_worst_cases_mean_and_variance(name, theta):
     case.close((solution.weights * (atoms - mean[:, None]).square().sum(2)).sum(1), solution.risk)
 
 
-def test_risk_never_falls_as_rho_grows(case):
-    risks = [solve(*case.data, k=6, rho=rho, **case.options).risk for rho in (0, 0.1, 0.3, 0.8)]
+@pytest.mark.parametrize("decay", [0, 2])
+def test_risk_never_falls_as_rho_grows(case, decay):
+    options = case.options | {"k": 6, "decay": decay}
+    risks = [solve(*case.data, rho=rho, **options).risk for rho in (0, 0.1, 0.3, 0.8)]
     assert (torch.stack(risks).diff(dim=0) >= -case.tolerance).all()
 
 
@@ -66,7 +75,7 @@ def test_shifting_the_targets_shifts_the_estimate(name):
     case.close(shifted - 7, drcme(*case.data, **case.options))
 
 
-@pytest.mark.parametrize("options", [{"k": 5, "rho": 0.1}, {"gamma": 0.1, "rho": 2.5}])
+@pytest.mark.parametrize("options", [{}, {"k": 5, "rho": 0.1}, {"gamma": 0.1, "rho": 2.5}])
 def test_smoothing_tends_to_the_exact_estimator_even_with_no_mandatory_row(case, options):
     soft = drcme(*case.data, smoothing=1e-7, **options, **case.options)
     exact = drcme(*case.data, **options, **case.options)
@@ -138,7 +147,7 @@ def test_no_change_of_the_distances_within_the_radius_flips_an_answer(options, w
     distances, own = torch.cdist(queries, keys), labels == answers[:, None]
     pushes = [own * 2.0 - 1] + [(torch.rand(200, 150) < 0.5) * 2.0 - 1 for _ in range(5)]
     pushes += [1 - 2.0 * (labels == rival) for rival in range(3)]
-    for rank in (1, 3, 5, 6, 7, 10, 12):  # These move gamma and the spacing as far as they can go.
+    for rank in (1, 3, 5, 6, 7, 10, 11, 12):  # These move gamma and the spacing the most.
         outside = distances > distances.kthvalue(rank, keepdim=True).values
         pushes += [
             push
@@ -157,3 +166,38 @@ def test_certified_radius_of_a_known_case():
     head = DRCMELayer(1, num_classes=2, gamma=1.0, rho=0.25)
     head.bank.add(torch.tensor([[0.1], [0.2], [0.9], [1.5]]), torch.tensor([0, 0, 1, 1]))
     assert head.certified_radius(torch.zeros(1, 1)).item() == pytest.approx(0.25, rel=1e-5)
+
+
+@pytest.mark.parametrize("decay", [0.5, 2, 4])
+def test_no_budget_with_decay_gives_the_weighted_mean(decay):
+    queries, keys, targets = (torch.randn(s).double() for s in ((9, 4), (50, 4), (50,)))
+    distances, rows = torch.cdist(queries, keys).topk(8, largest=False)
+    weights = F.normalize((distances[:, -1:] - distances) ** decay, 1)
+    estimate = drcme(queries, keys, targets, k=8, rho=0, decay=decay)
+    torch.testing.assert_close(estimate, (weights * targets[rows]).sum(1))
+
+
+@pytest.mark.parametrize("decay", [0.5, 2])
+@pytest.mark.parametrize("kind", ["scalar", "vector", "classes"])
+def test_with_decay_no_move_of_the_rows_breaks_a_bound(kind, decay):
+    gamma, rho, theta = 1.0, 0.2, 0.5
+    options = {"gamma": gamma, "rho": rho, "theta": theta, "decay": decay}
+    for _ in range(10):
+        keys, labels = torch.randn(40, 2).double(), torch.randint(3, (40,))
+        targets = torch.randn(40, 3 if kind == "vector" else 1).double()
+        # Half of the moves are the extreme ones: all of the budget, straight in or straight out.
+        spent = rho * (2 * torch.rand(1000, 40).double()).clamp_max(1)
+        distances = (keys.norm(dim=1) + spent * torch.randn(1000, 40).sign()).abs()
+        shares = F.normalize((gamma - distances).relu() ** decay, 1)[..., None]
+        if kind == "classes":
+            solution = solve(torch.zeros(2), keys, labels, num_classes=3, **options)
+            moved = F.one_hot(labels, 3)
+            losses = (labels != solution.estimate.argmax())[:, None]
+        else:
+            solution = solve(torch.zeros(2), keys, targets, **options)
+            moves = F.normalize(torch.randn(1000, *targets.shape).double(), dim=2)
+            moved = targets + (rho - spent[..., None]) / theta * moves
+            losses = (moved - solution.estimate).square()
+        means = (shares * moved).sum(1)
+        assert (solution.lower <= means + 1e-12).all() and (means <= solution.upper + 1e-12).all()
+        assert ((shares * losses).sum((1, 2)) <= solution.risk + 1e-12).all()

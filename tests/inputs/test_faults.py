@@ -171,6 +171,9 @@ def test_the_shape_follows_the_input(case):
         ({"rho": torch.tensor([0.1, math.nan, 0.1])}, "rho must be.*row 1"),
         ({"rho": torch.ones(2)}, "rho must be shared"),
         ({"gamma": math.inf, "rho": 1}, "gamma must be finite"),
+        ({"decay": -1}, "decay must be a number from 0"),
+        ({"theta": 1, "target_radius": 1}, "both theta and target_radius"),
+        ({"balanced": True}, "balanced needs num_classes"),
         ({"theta": 0}, "theta must be positive"),
         ({"k": 0.5}, "k must be finite and at least 1"),
         ({"gamma": 1, "k": 2}, "both gamma and k"),
@@ -263,7 +266,13 @@ def test_the_socp_refuses_a_problem_past_its_limit():
     dtype=st.sampled_from([torch.bfloat16, torch.float32, torch.float64]),
     distance=st.sampled_from(["euclidean", "cosine", "manhattan"]),
     rule=st.sampled_from(
-        [{}, {"k": 1, "rho_ratio": 3.0}, {"gamma": 0.5, "rho": 0.1}, {"theta": math.inf}]
+        [
+            {},
+            {"k": 1, "rho_ratio": 3.0},
+            {"gamma": 0.5, "rho": 0.1},
+            {"theta": math.inf},
+            {"k": 1, "decay": 0.5},
+        ]
     ),
     smoothing=st.sampled_from([None, 1e-3, 1.0]),
     rounded=st.booleans(),

@@ -7,6 +7,7 @@ from cases import Case
 
 from drcme_torch import DRCMELayer, drcme
 from drcme_torch._engine import widening
+from drcme_torch._engine.classes import Votes
 
 
 def row_loss(case, estimate, target):
@@ -29,6 +30,8 @@ def row_loss(case, estimate, target):
         {"k": [1, 2.5], "rho_spacing": [0.25, 3.0], "theta": [None]},
         {"k": [2], "rho_ratio": [0.0, 0.6], "theta": [0.1, math.inf]},
         {"gamma": [3.5, 5], "rho": [0.2], "theta": [1.0]},
+        {"k": [3, 9], "rho_spacing": [None], "target_radius": [None, 3.0], "decay": [1, 4]},
+        {"k": [None], "rho_spacing": [None, 0.3], "theta": [None], "decay": [0, 2]},
     ],
     ids=str,
 )
@@ -78,3 +81,56 @@ def test_a_setting_that_strands_a_row_cannot_win_and_a_learnt_rho_takes_the_winn
     assert tuning.scores.flatten()[0] == math.inf and head.rho == pytest.approx(5.0)
     with pytest.raises(ValueError, match="rho is learnt"):
         head.tune(rho=[0.0, 1.0])
+
+
+@pytest.mark.parametrize("name", ["scalar", "ball", "classes"])
+def test_held_out_rows_are_scored_against_the_whole_bank(name):
+    case, held_out = Case(name, rows=200), Case(name, rows=60)
+    head = case.layer()
+    tuning = head.tune(queries=held_out.keys, targets=held_out.targets, progress=False)
+    losses = [
+        row_loss(case, *row) for row in zip(head(held_out.keys), held_out.targets, strict=True)
+    ]
+    assert tuning.scores.min().item() == pytest.approx(sum(losses) / 60)
+    with pytest.raises(ValueError, match="queries and targets together"):
+        head.tune(queries=held_out.keys)
+
+
+def test_the_default_grid_finds_a_large_radius_for_outliers():
+    keys = torch.rand(4000, 2)
+    truth = (6 * keys[:, 0]).sin()
+    head = DRCMELayer(2).eval()
+    head.bank.add(
+        keys[:3000], (truth + torch.randn(4000) * (0.05 + 5 * (torch.rand(4000) < 0.1)))[:3000]
+    )
+    before = (head(keys[3000:]) - truth[3000:]).abs().mean()
+    assert head.tune(progress=False).best["target_radius"] >= 3
+    assert (head(keys[3000:]) - truth[3000:]).abs().mean() < before / 3
+
+
+def test_tuning_classes_keeps_the_probabilities_sound():
+    centres, labels = torch.randn(50, 16), torch.arange(2250) % 50
+    keys = centres[labels] + torch.randn(2250, 16)
+    head, scores = DRCMELayer(16, num_classes=50).eval(), []
+    head.bank.add(keys[:250], labels[:250])
+    for _ in range(2):
+        output = head(keys[250:])
+        errors = (output.argmax(1) != labels[250:]).float().mean()
+        scores.append((errors, torch.nn.functional.nll_loss(output, labels[250:])))
+        head.tune(progress=False)
+    assert scores[1][0] < scores[0][0] and scores[1][1] < scores[0][1]
+
+
+def test_a_hundred_thousand_classes_are_tuned_without_a_column_for_each(monkeypatch):
+    labels = torch.arange(3000) // 3 * 100
+    head = DRCMELayer(8, num_classes=100_000)
+    head.bank.add(torch.randn(1000, 8).repeat_interleave(3, 0) + 0.1 * torch.randn(3000, 8), labels)
+    monkeypatch.delattr(Votes, "log_probabilities")
+    assert head.tune(progress=False).scores.min() < 0.1
+
+
+@pytest.mark.parametrize("rows", [2, 3, 7])
+def test_a_tiny_bank_can_be_tuned(case, rows):
+    case = Case(case.name, rows=rows)
+    head = case.layer()
+    assert head.tune(progress=False).scores.isfinite().all() and head(case.queries).isfinite().all()

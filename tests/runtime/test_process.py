@@ -1,16 +1,23 @@
 """The layer inside a real process: threads, forks, imports, memory and read-only folders."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from cases import Case
+from packaging.requirements import Requirement
 
 from drcme_torch import drcme
+from drcme_torch._runtime import kernels
+
+PACKAGE = Path(kernels.__file__).parents[1]
 
 
 def run(script, **environment):
@@ -97,3 +104,62 @@ def test_it_works_where_no_cache_can_be_written():
         print(drcme_torch.drcme(torch.zeros(1), torch.zeros(2, 1), torch.tensor([1.0, 2.0])).item())
     """)
     assert float(output) == 1.5
+
+
+def test_a_changed_kernel_or_vector_width_changes_every_cache_key(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
+    script = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        from drcme_torch._search.cpu import scan, simd
+        print(scan._scan._cache._impl.filename_base, simd.VECTORS)
+    """
+    narrow, wide = (run(script, NUMBA_CPU_FEATURES=f"{sign}avx512f").split() for sign in "-+")
+    with (tmp_path / PACKAGE.name / "_search/cpu/heap.py").open("a") as file:
+        file.write("SHORT_LIST = 256\n")
+    edited = run(script, NUMBA_CPU_FEATURES="+avx512f").split()
+    assert (narrow[1], wide[1]) == ("1", "4") and len({narrow[0], wide[0], edited[0]}) == 3
+
+
+def test_a_build_for_any_processor_finds_the_right_neighbours():
+    script = """
+        import torch, drcme_torch
+        from drcme_torch._search.cpu.simd import VECTORS
+        queries, keys = torch.randn(70, 20), torch.randn(3000, 20)
+        labels = torch.zeros(3000).long()
+        found = drcme_torch.solve(queries, keys, labels, k=5, rho=0, num_classes=1)
+        assert torch.equal(found.indices, torch.cdist(queries, keys).topk(5, largest=False).indices)
+        print(VECTORS)
+    """
+    assert int(run(script, NUMBA_CPU_NAME="generic")) == 1
+
+
+def test_it_works_on_one_thread_where_torchs_library_is_elsewhere(monkeypatch, tmp_path):
+    case = Case("scalar", rows=5000, queries=300)
+    expected = drcme(*case.data)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(torch, "__file__", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(kernels, "_pool", kernels._pool.__wrapped__)
+    assert torch.equal(drcme(*case.data), expected)
+
+
+def test_a_workers_failure_is_the_error_that_is_raised(monkeypatch):
+    def kernel(start, stop, array):
+        if stop > start:
+            raise MemoryError("in a worker")
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with pytest.raises(MemoryError, match="in a worker"):
+        kernels.launch(kernel, 2, torch.zeros(1), work=10**9)
+
+
+def test_windows_needs_no_cone_solver_and_says_so_when_asked_for_it(monkeypatch):
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
+    needed = [Requirement(line) for line in project["dependencies"]]
+    names = {r.name for r in needed if not r.marker or r.marker.evaluate({"sys_platform": "win32"})}
+    assert names == {"torch", "numba", "numpy", "tqdm"}
+    for extra in ("cuda12", "cuda13"):
+        assert "numpy<2.5" in project["optional-dependencies"][extra]
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(ValueError, match="no Windows build"):
+        drcme(*Case("scalar").data, backend="socp")

@@ -1,0 +1,164 @@
+"""What a layer holds: its settings, parameters and bank, and how they are saved and loaded."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ._bank.bank import Bank
+from ._bank.checkpoint import StoredLayer, as_stored, read_layer
+from ._bank.packed import EXTRA_STATE
+from ._bank.processes import Mode
+from ._bank.rows import Schema
+from ._bank.stored import check_kind
+from ._engine.membership import k_of, rho_of
+from ._inputs.options import NAMES, Options, check_count
+from ._inputs.settings import Settings, Values, as_names, learnt_unit, storable
+from ._learning.prototypes import Prototypes
+from ._runtime.devices import working_device
+
+# The exponential of a learnt logarithm stays positive and finite, in float32 too.
+LOG_LIMIT = 80.0
+TYPICAL_ROWS = 1000  # The default rho of an empty bank is the one that so many rows would have.
+
+
+class LayerState(nn.Module):
+    """The state of a `DRCMELayer`, which adds the public calls."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int | None,
+        named: Values,
+        learn: Sequence[str],
+        capacity: int | None,
+        distributed: Mode,
+        like: Tensor,
+    ) -> None:
+        super().__init__()
+        check_count("in_features", in_features)
+        if out_features is not None:
+            check_count("out_features", out_features)
+        self.in_features, self.out_features = in_features, out_features
+        settings = Settings(named=named)
+        options = settings.options()
+        schema = Schema(in_features, out_features).under(options)
+        self._awaits_values = like.is_meta
+
+        self._given_parameters = [name for name in named if isinstance(named[name], nn.Parameter)]
+        for name in self._given_parameters:
+            self.register_parameter(f"given_{name}", named[name])
+        names = as_names(learn)
+        self._learnt = [learnt_unit(name, options) for name in names if name != "prototypes"]
+        for unit in self._learnt:
+            self.register_parameter(f"log_{unit}", nn.Parameter(like.new_empty(())))
+        self.bank = Bank(schema, capacity, distributed, like)
+        self.prototypes = Prototypes(schema, options, like) if "prototypes" in names else None
+        self._configure(settings)
+        self._start_learnt()
+
+    @property
+    def options(self) -> Options:
+        """The options in force, with loaded, tuned and learnt values."""
+        if not (self._learnt or self._given_parameters):
+            return self._fixed
+        values = {
+            name: self._on_host(f"given_{name}")
+            for name in self._given_parameters
+            if name not in self._settings.tuned and getattr(self._fixed, name) is not None
+        }
+        for unit in self._learnt:
+            values[unit] = self._on_host(f"log_{unit}").double().clamp(-LOG_LIMIT, LOG_LIMIT).exp()
+        return self._fixed.changed(values | {"decay": self._fixed.power})
+
+    def reset_parameters(self) -> None:
+        """Start the learnt settings and rows afresh, as after `to_empty`. The bank stays.
+
+        Example:
+            >>> head = DRCMELayer(4, rho=0.5, learn=["rho"], device="meta").to_empty(device="cpu")
+            >>> head.reset_parameters()
+            >>> round(float(head.rho), 3)
+            0.5
+        """
+        self._start_learnt()
+        if self.prototypes is not None:
+            self.prototypes.reset_parameters()
+
+    def extra_repr(self) -> str:
+        options = vars(self.options).items()
+        shown = [
+            f"{name}={value}" for name, value in options if value is not getattr(Options, name)
+        ]
+        return ", ".join([f"{self.in_features}, out_features={self.out_features}", *shown])
+
+    def get_extra_state(self) -> Tensor:
+        given, tuned = storable(self._settings.given), storable(self._settings.tuned)
+        return StoredLayer([self.in_features, self.out_features], given, tuned).packed()
+
+    def set_extra_state(self, state: Any) -> None:
+        self._configure(self._after_loading(as_stored(state)))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        """Refuse a checkpoint before any of it is loaded."""
+        own = [name for name, _ in self.named_parameters(recurse=False)]
+        stored, schema = read_layer(state, prefix, own), self.bank.schema
+        if stored is not None:
+            state[prefix + EXTRA_STATE] = stored
+            schema = schema.under(self._after_loading(stored).options())
+        self.bank._read(state, prefix + "bank.", schema)
+        super()._load_from_state_dict(state, prefix, *rest)
+        if stored is not None:
+            self._start_learnt(
+                [unit for unit in self._learnt if f"{prefix}log_{unit}" not in state]
+            )
+
+    def _after_loading(self, stored: StoredLayer) -> Settings:
+        stored.check_widths(self.bank.schema)
+        if stored.given is not None and (self.prototypes is not None or self._settings.names_kind):
+            check_kind("num_classes" in stored.given, self._fixed.num_classes)
+        return self._settings.after_loading(stored.given, stored.tuned, self._learnt)
+
+    def _configure(self, settings: Settings) -> None:
+        options = settings.options()
+        self.bank.schema = self.bank.schema.under(options)
+        self._settings, self._fixed = settings, options
+        in_force = {name: getattr(options, name) for name in NAMES} | {"decay": options.power}
+        in_force |= dict.fromkeys(self._learnt + self._given_parameters, "parameter")
+        self._described = json.dumps(storable(in_force), sort_keys=True)
+
+    @property
+    def _is_hf_initialized(self) -> bool:
+        return not self._awaits_values
+
+    @_is_hf_initialized.setter
+    def _is_hf_initialized(self, _: bool) -> None:
+        # Transformers sets this once it has loaded what a checkpoint holds. It leaves the other
+        # parameters of a module that it does not know as empty memory.
+        if self._awaits_values and not any(parameter.is_meta for parameter in self.parameters()):
+            self.reset_parameters()
+            self._awaits_values = False
+
+    def _start_learnt(self, units: Sequence[str] | None = None) -> None:
+        options = self._fixed
+        for unit in self._learnt if units is None else units:
+            value = getattr(options, unit) or rho_of(
+                Options(decay=options.power), k_of(options, TYPICAL_ROWS)
+            )
+            nn.init.constant_(
+                getattr(self, f"log_{unit}"), math.log(min(value, math.exp(LOG_LIMIT)))
+            )
+
+    def _setting_parameters(self) -> list[Tensor]:
+        names = [f"log_{unit}" for unit in self._learnt]
+        names += [f"given_{name}" for name in self._given_parameters]
+        return [self._on_host(name) for name in sorted(names)]
+
+    def _on_host(self, name: str) -> Tensor:
+        parameter = getattr(self, name)
+        return parameter.to(working_device(parameter.device))
+
+    def _with_parameters(self, value: Tensor) -> Tensor:
+        """DistributedDataParallel needs every parameter in every step's graph."""
+        return sum((0 * parameter.sum().to(value) for parameter in self.parameters()), value)

@@ -1,0 +1,28 @@
+"""What happens when a solver does not find the minimum."""
+
+import pytest
+import torch
+from cases import Case
+
+from drcme_torch import drcme
+from drcme_torch._solvers import interior_point, socp
+
+
+@pytest.mark.parametrize("error", [0.5, torch.nan])
+def test_the_closed_form_answers_a_query_that_the_cone_solver_missed(monkeypatch, error):
+    case, minimise = Case("scalar"), socp.minimise
+    errors = torch.tensor([0, 0, error, 0, 0, 0])
+    monkeypatch.setattr(socp, "minimise", lambda *problem: minimise(*problem) + errors)
+    with pytest.warns(UserWarning, match="missed a minimum"):
+        estimate = drcme(*case.data, backend="socp")
+    assert estimate[2] == drcme(*case.data)[2]
+    case.close(estimate, drcme(*case.data), 2e-3)
+
+
+def test_a_vector_solve_that_does_not_converge_raises(monkeypatch):
+    # Compiled code has its constants built in, so the outer two functions run as plain Python.
+    for name in ("minimise", "_follow_path"):
+        monkeypatch.setattr(interior_point, name, getattr(interior_point, name).py_func)
+    monkeypatch.setattr(interior_point, "MAX_STEPS", 2)
+    with pytest.raises(RuntimeError, match="did not converge"):
+        drcme(*Case("ball").data, k=6, rho=0.3)
