@@ -35,6 +35,8 @@ class RefreshBank(Callback):
             refill. Those in between use an older bank; checkpoints and the final model never do.
         tune: Whether to run `head.tune()` on the final model and on each checkpoint's copy of the
             head. Training, also when resumed, goes on with the untuned settings.
+        calibrate: A loader of held-out rows, read like `loader`. The final model and each
+            checkpoint's head get `head.calibrate` on them, after any tuning.
 
     Example:
         >>> import torch
@@ -66,11 +68,14 @@ class RefreshBank(Callback):
         unpack: Callable[[Any], Any] | None = None,
         every_n_steps: int | None = None,
         tune: bool = False,
+        calibrate: Iterable[Any] | None = None,
     ) -> None:
         if every_n_steps is not None:
             check_count("every_n_steps", every_n_steps)
+        if not isinstance(calibrate, Iterable | None):
+            raise ValueError(f"calibrate must be a loader of held-out rows, got {calibrate!r}")
         self.encoder, self.head, self.loader, self.unpack = encoder, head, loader, unpack
-        self.every_n_steps, self.tune = every_n_steps, tune
+        self.every_n_steps, self.tune, self.calibrate = every_n_steps, tune, calibrate
         self._keeper: Keeper | None = None
         self._due = False
 
@@ -98,6 +103,8 @@ class RefreshBank(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._kept.filled_from = None
+        if self._kept.training and self.calibrate is not None:  # As if it had never stopped.
+            self._kept.head.bank.snapshot.calibration = None
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.loader is None:

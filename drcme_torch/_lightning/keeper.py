@@ -50,27 +50,33 @@ class Keeper:
             self._trained_on = Source.of_training(trainer, self._hooks)
         return self._trained_on
 
+    @property
+    def _held_out(self) -> Source | None:
+        rows = self.options.calibrate
+        return None if rows is None else Source.of_loader(self.module.trainer, rows, self._hooks)
+
     def fitted(self, module: LightningModule) -> bool:
         """Whether it saw this module fitted, on as many processes: each knows only its own rows."""
         return module is self.module and module.trainer.world_size == self._fitted_on
 
     def rehearse(self) -> None:
-        """Fill a copy of the bank from a batch or two, so that no mistake waits for the end."""
-        bank, encoder, source = self.head.bank, self._attribute("encoder", Callable), self.source
-        if self.options.tune and bank.is_shard:
-            raise ValueError("a sharded bank cannot be tuned: pass tune=False")
-        if source is None:
-            return
-        with undisturbed(self.module):
-            batches = list(source.sample().read()[0])
-            try:
-                copy.deepcopy(bank).fill(nn.Identity(), self._encoded(encoder, source, batches))
-            except Exception as error:
-                raise ValueError(
-                    f"RefreshBank cannot make bank rows from these batches ({error}). Unless a "
-                    "batch is (x, y), (x, y, ids) or (x, y, ids, groups), pass unpack= with a "
-                    "function that makes it so, or loader= with a loader of such batches"
-                ) from error
+        """Fill a spare bank from a batch or two, so that no mistake waits for the end."""
+        encoder = self._attribute("encoder", Callable)
+        if self.head.bank.is_shard and (self.options.tune or self._held_out):
+            raise ValueError(
+                "a sharded bank cannot be tuned or calibrated: pass tune=False and calibrate=None"
+            )
+        for source in filter(None, (self.source, self._held_out)):
+            with undisturbed(self.module):
+                encoded = self._encoded(encoder, source, list(source.sample().read()[0]))
+                try:
+                    self._spare_bank().fill(nn.Identity(), encoded)
+                except Exception as error:
+                    raise ValueError(
+                        f"RefreshBank cannot make bank rows from these batches ({error}). Unless a "
+                        "batch is (x, y), (x, y, ids) or (x, y, ids, groups), pass unpack= with a "
+                        "function that makes it so, or loader= with a loader of such batches"
+                    ) from error
 
     def refresh(self) -> None:
         """Refill the bank, unless it comes from the weights that the module has now."""
@@ -79,9 +85,11 @@ class Keeper:
         trainer = self.module.trainer
         weights.share(trainer.strategy, weights.running_statistics(self.module))
         if trainer.strategy.broadcast(self._stale({})):
-            self._fill(self.head.bank, source)
+            bank, before = self.head.bank, self.head.bank.snapshot
+            self._fill(bank, source)
             self.filled_from, self.filled_at = weights.digest(self.module, {}), trainer.global_step
-            if not self.training:
+            # A checkpoint whose rows were right is tested with the settings that it holds.
+            if not self.training and trainer.strategy.broadcast(bank.snapshot is not before):
                 self._finish(self.head)
 
     def end_training(self) -> None:
@@ -139,6 +147,15 @@ class Keeper:
         if self.options.tune:
             with undisturbed(self.module):
                 head.tune(progress=False)
+        if source := self._held_out:
+            self._fill(rows := self._spare_bank(), source)
+            with undisturbed(self.module):
+                head.calibrate(rows.keys, rows.targets)
+
+    def _spare_bank(self) -> Bank:
+        """Empty, and with no capacity. It checks rows and gathers them as the head's does."""
+        bank = self.head.bank
+        return Bank(bank.schema, None, bank.distributed, bank.keys.new_empty(0))
 
     def _fill(self, bank: Bank, source: Source) -> None:
         trainer, encoder = self.module.trainer, self._attribute("encoder", Callable)

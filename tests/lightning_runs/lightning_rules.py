@@ -139,7 +139,8 @@ def _fit(features, refreshed, folder, epochs, resume, **options):
         "swa": [StochasticWeightAveraging(0.02, swa_epoch_start=1, annealing_epochs=1)],
     }[features["averaging"]]
     if refreshed:
-        callbacks.insert(features["last"], RefreshBank(tune=features["tune"]))
+        finish = {"tune": True, "calibrate": loader(2)}
+        callbacks.insert(features["last"], RefreshBank(**finish if features["tune"] else {}))
     saving = {"save_top_k": -1, "save_weights_only": features["weights_only"]} | features["save"]
     run = trainer(
         *callbacks,

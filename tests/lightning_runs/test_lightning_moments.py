@@ -1,5 +1,6 @@
 """When the bank is refilled, and what a checkpoint holds."""
 
+import copy
 import signal
 
 import pytest
@@ -10,7 +11,7 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
 )
 from lightning.pytorch.tuner import Tuner
-from lightning_parts import Checked, Model, assert_fresh, loaded, loader, saver, trainer
+from lightning_parts import Checked, Model, assert_fresh, dataset, loaded, loader, saver, trainer
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 
@@ -194,6 +195,57 @@ def test_the_model_and_its_checkpoints_are_tuned(tmp_path, averaging):
         assert repr(tuned.head) != repr(plain.head)
         plain.head.tune(progress=False)
         assert_same_head(tuned.head, plain.head)
+
+
+@pytest.mark.parametrize("averaging", [False, True])
+def test_the_model_and_its_checkpoints_are_calibrated_after_tuning(tmp_path, averaging):
+    class Scaled(Model):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [5 * batch[0], *batch[1:]]
+
+    refresh = RefreshBank(tune=True, calibrate=loader(2, drop_last=True))
+    callbacks = [refresh, saver(tmp_path, save_top_k=-1), *[EMAWeightAveraging()] * averaging]
+    run, model = trainer(*callbacks), Scaled(learn=["rho"], capacity=30)
+    run.fit(model, loader(), loader(1))
+    run.test(model, loader(1), verbose=False)
+    run.save_checkpoint(tmp_path / "after.ckpt")
+    inputs, targets, _ = dataset(2).tensors
+    for done in (
+        model.eval(),
+        *(loaded(path, Model(learn=["rho"])) for path in tmp_path.iterdir()),
+    ):
+        queries = done.encoder(5 * inputs).detach()
+        answers = done.head(queries), done.head.predict_set(queries)
+        done.head.calibrate(queries, targets)
+        torch.testing.assert_close(answers, (done.head(queries), done.head.predict_set(queries)))
+
+
+def test_rows_for_calibration_are_tried_before_the_first_step():
+    with pytest.raises(ValueError, match="calibrate must be a loader"):
+        RefreshBank(calibrate=True)
+    with pytest.raises(ValueError, match="unpack="):
+        trainer(RefreshBank(calibrate=[{"x": torch.ones(2, 4)}])).fit(model := Model(), loader())
+    assert model.trained_on == []
+
+
+def test_a_test_keeps_the_settings_and_calibration_of_a_fresh_bank():
+    trainer(RefreshBank()).fit(model := Model(), loader())
+    model.head.calibrate()
+    before = copy.deepcopy(model.head)
+    trainer(RefreshBank(loader=loader(), tune=True)).test(model, loader(1), verbose=False)
+    assert_same_head(model.head, before)
+
+
+def test_a_resumed_run_validates_without_the_checkpoints_calibration(tmp_path):
+    def fit(path):
+        model = Model(norm=False, learn=["rho"])
+        model.encoder.requires_grad_(False)[2].p = 0  # The same rows would keep a calibration.
+        model.head.log_rho_spacing.register_hook(torch.zeros_like)
+        run = trainer(RefreshBank(calibrate=loader(2)), saver(tmp_path, save_top_k=-1))
+        run.fit(model, loader(), loader(1), ckpt_path=path)
+        return run.callback_metrics["loss"]
+
+    assert fit(None) == fit(tmp_path / "step=6.ckpt")
 
 
 def test_two_heads_each_keep_their_bank(tmp_path):

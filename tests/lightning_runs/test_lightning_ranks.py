@@ -1,13 +1,10 @@
 """Two real processes, over gloo on the loopback interface."""
 
-import datetime
-import os
-import sys
-
 import pytest
 import pytorch_lightning
 import torch
 import torch.distributed as dist
+from cases import join_two_ranks
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning_parts import (
     ROWS,
@@ -26,7 +23,6 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, WeightedRa
 
 from drcme_torch.lightning import RefreshBank
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 DDP = {"strategy": "ddp", "devices": 2}
 SEEDS = range(100, 108)
 
@@ -70,10 +66,12 @@ def each_row_is_stored_once(folder):
         (loader(shuffle=True), ROWS, False),
         (DataLoader(own, 8, shuffle=True), ROWS, False),
     ):
-        run = trainer(RefreshBank(tune=True), use_distributed_sampler=dealt_by_lightning, **DDP)
+        refresh = RefreshBank(tune=True, calibrate=loader(2))
+        run = trainer(refresh, use_distributed_sampler=dealt_by_lightning, **DDP)
         run.fit(model := Model(), training, loader(1))
         assert_fresh(model, slice(rows))
         assert_same_on_both_ranks(model)
+        assert len(model.head.bank.snapshot.calibration.distances) == ROWS
     for given in (None, loader()):  # Without ids, nothing else would notice a repeated row.
         refresh = RefreshBank(loader=given, unpack=lambda batch: batch[:2])
         trainer(refresh, **DDP).fit(model := Model(), loader(sampler=range(41)))
@@ -119,10 +117,7 @@ def one_failing_rank_still_writes_its_file(folder):
 
 
 def work(rank, folder):
-    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, MASTER_ADDR="127.0.0.1", LOCAL_RANK=str(rank))
-    torch.set_num_threads(1)
-    store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
+    join_two_ranks(rank, folder)
     for check in (
         the_rules_hold,
         each_row_is_stored_once,
