@@ -1,6 +1,6 @@
 """Train a small encoder on MNIST with `DRCMELayer` as its head.
 
-    python -m experiments.train_mnist [--head digit] [--learn-rho] [--data mnist]
+    python -m experiments.train_mnist [--swap] [--head digit] [--learn-rho] [--data mnist]
 
 The checkpoint holds the encoder and the bank, so it predicts on its own:
 
@@ -80,12 +80,13 @@ class DigitModel(LightningModule):
         backend: Literal["closed_form", "socp"] = "closed_form",
         learn_rho: bool = False,
         bfloat16: bool = False,
+        swap: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.kind = kind
+        self.kind, self.swap = kind, swap
         self.encoder = Encoder(bfloat16=bfloat16)
-        learn: Any = ["rho"] if learn_rho else []
+        learn: Any = ["rho"] * learn_rho + ["prototypes"] * swap
         self.head = DRCMELayer(EMBEDDING_SIZE, backend=backend, learn=learn, **HEADS[kind])
 
     def forward(self, images: Tensor) -> Tensor:
@@ -99,7 +100,13 @@ class DigitModel(LightningModule):
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         images, digits, ids = batch
-        loss = self.head.loss(self.encoder(augment(images)), self.to_targets(digits), ids)
+        images, targets = augment(images), self.to_targets(digits)
+        if not self.swap:
+            loss = self.head.loss(self.encoder(images), targets, ids)
+        elif self.kind == "classes":
+            loss = F.cross_entropy(self(images), targets)
+        else:
+            loss = F.mse_loss(self(images), targets.float())
         self.log_dict({"loss": loss, "rho": self.head.rho.float()}, prog_bar=True)
         return loss
 
@@ -149,6 +156,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Train an MNIST encoder through DRCMELayer.")
     add = parser.add_argument
     add("--head", choices=HEADS, default="classes", help="what the head estimates")
+    add("--swap", action="store_true", help="train as with nn.Linear, by a loss on the output")
     add("--backend", choices=["closed_form", "socp"], default="closed_form")
     add("--learn-rho", action="store_true", help="learn rho along with the encoder")
     add("--epochs", type=int, help=f"by default {DEFAULT_EPOCHS}")
@@ -159,6 +167,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.head == "classes" and options.backend == "socp":
         parser.error("classes have a closed form: use --backend socp with --head digit or one-hot")
+    if options.swap and (options.learn_rho or options.backend == "socp"):
+        parser.error("--swap trains without the solver: leave out --learn-rho and --backend socp")
     if options.epochs is None:
         options.epochs = DEFAULT_EPOCHS[options.data]
     if options.epochs < 1:
@@ -175,7 +185,9 @@ def main(arguments: Sequence[str] | None = None) -> float:
         f"Data: {SOURCES[options.data]} ({len(data.train):,} to train on, "
         f"{len(data.validation):,} for validation, {len(data.test):,} for the test)"
     )
-    model = DigitModel(options.head, options.backend, options.learn_rho, options.bfloat16)
+    model = DigitModel(
+        options.head, options.backend, options.learn_rho, options.bfloat16, options.swap
+    )
     images, digits, ids = data.train.tensors
     bank_rows = DataLoader(TensorDataset(images, model.to_targets(digits), ids), 2 * BATCH_SIZE)
     trainer = Trainer(

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from drcme_torch import DRCMELayer, drcme
+
+pytestmark = pytest.mark.filterwarnings("ignore:most rows of this batch")
 
 HEADS = {
     "classes": {"num_classes": 4},
@@ -24,6 +27,10 @@ HEADS = {
     "callable": {"num_classes": 4, "distance": torch.cdist},
     "given width": {"num_classes": 4, "smoothing": 0.5},
     "hard": {"smoothing": 0},
+    "hard classes": {"num_classes": 4, "smoothing": 0},
+    "prototypes": {"num_classes": 4, "learn": ["prototypes"]},
+    "many prototypes": {"num_classes": 500, "learn": ["prototypes", "rho"]},
+    "real prototypes": {"quantile": [0.2, 0.8], "learn": ["prototypes"]},
 }
 SCALE_FREE = ["classes", "learnt rho", "scalar", "vector", "quantiles", "cosine", "manhattan"]
 
@@ -67,10 +74,9 @@ def test_ordinary_batches_give_finite_gradients(name, rows, layout):
         "duplicates": embeddings[torch.arange(rows) // 2],
         "equidistant": torch.eye(6)[torch.arange(rows) % 6],
     }[layout]
-    for shift in range(2):  # The second batch meets whatever the first left behind.
-        loss, gradient = loss_and_gradient(head, embeddings + shift, targets)
-        assert loss.isfinite() and gradient.isfinite().all()
-        assert all(parameter.grad.isfinite() for parameter in head.parameters())
+    loss, gradient = loss_and_gradient(head, embeddings, targets)
+    assert loss.isfinite() and gradient.isfinite().all()
+    assert all(parameter.grad.isfinite().all() for parameter in head.parameters())
 
 
 def test_equal_targets_have_no_loss():
@@ -80,12 +86,11 @@ def test_equal_targets_have_no_loss():
 
 def test_nothing_to_score_is_a_zero_with_a_gradient():
     head = DRCMELayer(6, num_classes=10)
-    for _ in range(2):
-        loss, gradient = loss_and_gradient(head, torch.randn(10, 6), torch.arange(10))
-        assert loss == 0 and not gradient.any()
+    loss, gradient = loss_and_gradient(head, torch.randn(10, 6), torch.arange(10))
+    assert loss == 0 and not gradient.any()
 
 
-@pytest.mark.parametrize("name", ["classes", "many classes", "scalar"])
+@pytest.mark.parametrize("name", ["classes", "prototypes", "scalar"])
 def test_an_overflow_gives_a_non_finite_loss_and_no_lasting_harm(name):
     head, embeddings, targets = batch_for(name)
     broken = embeddings.index_fill(0, torch.tensor(3), math.inf)
@@ -110,7 +115,7 @@ def test_a_large_offset_does_not_matter():
     torch.testing.assert_close(head.loss(embeddings, targets), expected, rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("name", ["classes", "learnt rho", "scalar", "cosine"])
+@pytest.mark.parametrize("name", ["classes", "learnt rho", "scalar", "cosine", "prototypes"])
 def test_the_gradient_is_the_true_one(name):
     head, embeddings, targets = batch_for(name, 16, torch.float64)
     assert torch.autograd.gradcheck(
@@ -118,7 +123,7 @@ def test_the_gradient_is_the_true_one(name):
     )
 
 
-@pytest.mark.parametrize("name", ["classes", "many classes", "scalar"])
+@pytest.mark.parametrize("name", ["classes", "prototypes", "scalar"])
 def test_the_bank_and_the_random_state_are_left_alone(name):
     head, embeddings, targets = batch_for(name)
     head.bank.add(embeddings, targets)
@@ -135,35 +140,37 @@ def test_rows_with_one_id_do_not_judge_each_other():
     assert head.loss(*twice, ids=torch.arange(4).repeat(2)) == 0
 
 
-def test_a_batch_with_partners_does_not_depend_on_earlier_ones():
+def test_a_batch_of_lone_rows_points_to_the_prototypes():
     head, embeddings, singles = batch_for("many classes")
-    expected = head.loss(embeddings, singles // 2)
-    head.loss(torch.randn(40, 6), singles)
-    assert head.loss(embeddings, singles // 2) == expected
+    with pytest.warns(UserWarning, match="prototypes"):
+        head.loss(embeddings, singles)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        head.loss(embeddings, singles // 2)
+        batch_for("many prototypes")[0].loss(embeddings, singles)
 
 
-def test_a_lone_row_meets_the_latest_row_of_its_class_but_never_itself():
-    head, embeddings, classes = batch_for("many classes")
-    assert head.loss(embeddings, classes) == 0
-    assert head.loss(embeddings, classes) == 0
-    near = head.loss(embeddings + 0.01 * torch.randn(40, 6), classes, ids=classes)
-    assert head.loss(torch.randn(40, 6), classes, ids=classes) == 0
-    far = head.loss(torch.randn(40, 6), classes, ids=classes + 40)
-    assert 0 < near < far
+@pytest.mark.parametrize("name", ["classes", "scalar"])
+def test_a_large_batch_is_judged_in_parts_and_keeps_no_pairs(name, monkeypatch):
+    monkeypatch.setattr("drcme_torch._learning.loss.MAX_PEERS", 50)
+    head, embeddings, targets = batch_for(name, 150)
+    parts = zip(embeddings.split(50), targets.split(50), strict=True)
+    losses, gradients = zip(*(loss_and_gradient(head, *part) for part in parts), strict=True)
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: sizes.append(tensor.numel()) or tensor, lambda tensor: tensor
+    ):
+        whole = loss_and_gradient(head, embeddings, targets)
+    torch.testing.assert_close(whole, (sum(losses) / 3, torch.cat(gradients) / 3))
+    assert max(sizes, default=0) < 50 * 50
 
 
-def test_a_class_is_recalled_however_long_ago_it_was_seen():
-    head = DRCMELayer(6, num_classes=2000)
-    for classes in torch.arange(2000).split(250):
-        head.loss(torch.randn(250, 6), classes)
-    assert head.loss(torch.randn(8, 6), torch.arange(8)) > 0
-
-
+@pytest.mark.parametrize("learn", [[], ["prototypes"]])
 @pytest.mark.parametrize(
     ("classes", "rows", "wrong", "least_accuracy"),
     [(2, 600, 0, 0.95), (10, 100, 0, 0.85), (10, 2000, 0.4, 0.95), (600, 6000, 0, 0.85)],
 )
-def test_an_encoder_learns_to_ignore_noisy_features(classes, rows, wrong, least_accuracy):
+def test_an_encoder_learns_to_ignore_noisy_features(classes, rows, wrong, least_accuracy, learn):
     centres = torch.randn(classes, 12)
 
     def draw(labels):
@@ -173,13 +180,13 @@ def test_an_encoder_learns_to_ignore_noisy_features(classes, rows, wrong, least_
     labels, test_labels = torch.arange(rows) % classes, torch.randint(classes, (500,))
     inputs = draw(labels)
     labels = labels.where(torch.rand(rows) >= wrong, torch.randint(classes, (rows,)))
-    encoder, head = nn.Linear(24, 12), DRCMELayer(12, num_classes=classes)
+    encoder, head = nn.Linear(24, 12), DRCMELayer(12, num_classes=classes, learn=learn)
 
     def loss():
         batch = torch.randperm(rows)[:64]
         return head.loss(encoder(inputs[batch]), labels[batch], ids=batch)
 
-    fit(encoder.parameters(), loss, steps=300, rate=0.02)
+    fit([*encoder.parameters(), *head.parameters()], loss, steps=300, rate=0.02)
     head.bank.add(encoder(inputs), labels)
     answers = head.eval()(encoder(draw(test_labels))).argmax(1)
     assert (answers == test_labels).float().mean() > least_accuracy
@@ -197,20 +204,35 @@ def test_an_encoder_learns_a_regression_despite_huge_outliers():
 
     def error(keys):
         estimate = drcme(keys[1000:], keys[:1000], targets[:1000], quantile=0.5)
-        return F.l1_loss(estimate, truth[1000:])
+        return (estimate - truth[1000:]).abs().clamp_max(3).mean()
 
     fit(encoder.parameters(), loss, steps=200, rate=0.02)
-    assert error(encoder(inputs)) < error(inputs) / 2
+    assert error(encoder(inputs)) < error(inputs) / 3
+
+
+def test_a_rare_class_is_not_taken_for_wrong_labels():
+    inputs = torch.randn(6000, 8)
+    labels = (inputs[:, 0] + inputs[:, 1] + 0.5 * torch.randn(6000) > 2.5).long()
+    encoder, head = nn.Linear(8, 4), DRCMELayer(4, num_classes=2, learn=["prototypes"])
+
+    def loss():
+        batch = torch.randint(4000, (64,))
+        return head.loss(encoder(inputs[batch]), labels[batch], batch)
+
+    fit([*encoder.parameters(), *head.parameters()], loss, steps=300, rate=0.02)
+    head.bank.add(encoder(inputs[:4000]), labels[:4000])
+    answers = head.eval()(encoder(inputs[4000:])).argmax(1)
+    assert labels.float().mean() < 0.06 and answers[labels[4000:] == 1].float().mean() > 0.5
 
 
 @pytest.mark.parametrize("route", ["loss", "output"])
-@pytest.mark.parametrize("start", [0.02, 2.0])
-@pytest.mark.parametrize("scale", [1e-3, 1e3])
-def test_rho_finds_the_value_that_predicts_best(route, start, scale):
-    keys, ids = torch.rand(1000, 1), torch.arange(1000)
+@pytest.mark.parametrize("decay", [0, 2])
+@pytest.mark.parametrize(("start", "scale"), [(0.005, 1e-3), (4.0, 1e3)])
+def test_rho_finds_the_value_that_predicts_best(route, decay, start, scale):
+    keys, ids = torch.rand(1000, 3 if decay else 1), torch.arange(1000)
     targets = (6 * keys[:, 0]).sin() + torch.randn(1000) * torch.where(ids % 10 == 0, 4, 0.1)
     keys = scale * keys
-    head = DRCMELayer(1, rho_spacing=start, learn=["rho"])
+    head = DRCMELayer(keys.shape[1], rho_spacing=start, decay=decay, learn=["rho"])
     head.bank.add(keys, targets, ids=ids)
 
     def loss():
@@ -220,24 +242,44 @@ def test_rho_finds_the_value_that_predicts_best(route, start, scale):
         return F.l1_loss(head(keys[rows], ids=rows), targets[rows])
 
     def error(rho):
-        exact = DRCMELayer(1, rho_spacing=rho).eval()
+        exact = DRCMELayer(keys.shape[1], rho_spacing=rho, decay=decay).eval()
         exact.bank.add(keys, targets, ids=ids)
         return F.l1_loss(exact(keys, ids=ids), targets)
 
-    fit(head.parameters(), loss, steps=80, rate=0.15)
+    fit(head.parameters(), loss, steps=100, rate=0.15)
     best = min(error(rho) for rho in torch.logspace(-2, 0.5, 11).tolist())
     assert error(float(head.rho)) < 1.02 * best < error(start)
 
 
-@pytest.mark.parametrize("start", [0.03, 5.0])
-def test_rho_for_classes_settles_between_its_extremes(start):
-    labels = torch.arange(2000) % 4
-    keys = torch.randn(2000, 4) + 2 * F.one_hot(labels)
-    head = DRCMELayer(4, num_classes=4, rho_spacing=start, learn=["rho"])
+@pytest.mark.parametrize("route", ["loss", "output"])
+@pytest.mark.parametrize("start", [0.01, 4.0])
+def test_rho_for_classes_follows_the_error_rate_under_wrong_labels(route, start):
+    labels = torch.arange(12_000) % 4
+    points = torch.randn(12_000, 4) + 2 * F.one_hot(labels)
+    noisy = labels[:2000].where(torch.rand(2000) > 0.4, torch.randint(4, (2000,)))
+    head = DRCMELayer(4, num_classes=4, rho_spacing=start, decay=2, learn=["rho"])
+    head.bank.add(points[:2000], noisy)
 
     def loss():
-        rows = torch.randperm(2000)[:128]
-        return head.loss(keys[rows], labels[rows])
+        rows = torch.randperm(2000)[:256]
+        if route == "loss":
+            return head.loss(points[rows], noisy[rows])
+        return F.nll_loss((8 * head(points[2000 + rows])).softmax(1), labels[2000 + rows])
 
-    fit(head.parameters(), loss, steps=150, rate=0.1)
-    assert 0.2 < head.rho < 2
+    def error(rho):
+        estimate = drcme(
+            points[4000:], points[:2000], noisy, num_classes=4, rho_spacing=rho, decay=2
+        )
+        return (estimate.argmax(1) != labels[4000:]).float().mean()
+
+    fit(head.parameters(), loss, steps=100, rate=0.15)
+    assert error(float(head.rho)) < 1.02 * min(map(error, (0.01, 0.03, 0.1, 0.3))) < error(1.0)
+
+
+@pytest.mark.parametrize(("rho", "sign"), [(0.5, -1), (3.0, 1)])
+def test_only_on_the_plateau_is_the_gradient_of_rho_turned(rho, sign):
+    head = DRCMELayer(1, rho_spacing=rho, decay=2, learn=["rho"])
+    value = head.options.rho_spacing
+    (-value).backward()
+    assert value.item() == pytest.approx(rho)
+    assert head.log_rho_spacing.grad.item() == pytest.approx(sign * rho)

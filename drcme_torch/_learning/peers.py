@@ -1,0 +1,59 @@
+"""The soft neighbourhood of each row of a batch among the other rows, its peers."""
+
+from torch import Tensor
+
+from .._engine.membership import soft_membership
+from .._inputs.options import Options
+from .._search.distances import pairwise
+from .._solvers.classes import share
+
+# The smoothing, as a share of the standard deviation of the batch's distances.
+SMOOTHING = 0.5
+# Its range, as shares of their mean. The top binds with a handful of classes, where a wider
+# neighbourhood would never be pure and the encoder would go on to fit noise.
+SMOOTHING_RANGE = (1e-3, 0.15)
+# Real targets must be told apart more finely than classes.
+REAL_SMOOTHING = 0.4
+# Rho, in units of the smoothing. Any loss on a worst case grows with rho, so it is not the layer's.
+RHO = 0.1
+# Rows farther out, in the same units, weigh e^-40: subnormal numbers would be very slow.
+FARTHEST = 40.0
+TINY = 1e-30
+
+
+class Peers:
+    """The estimator's soft weights, with gamma at the nearest peer. All tensors are (B, B).
+
+    Rows with equal tags are not peers.
+    """
+
+    def __init__(self, points: Tensor, tags: Tensor, options: Options) -> None:
+        others = tags[:, None] != tags
+        self.visible = others.to(points)
+        distances, smoothing = pairwise(points, points, options), options.smoothing
+        if smoothing is None:
+            smoothing = self._smoothing(distances) * (1 if options.num_classes else REAL_SMOOTHING)
+        distances = (distances / smoothing).where(others, 1 / TINY)
+        beyond = (distances - distances.amin(1, keepdim=True)).clamp_max(FARTHEST)
+        self.lo, self.hi = soft_membership(beyond, beyond.new_zeros(()), beyond.new_tensor(RHO), 1)
+
+    def least_share(self, agreement: Tensor) -> Tensor:
+        """(B,): the worst-case share of each row's neighbourhood that agrees with it."""
+        return share((self.lo * agreement).sum(1), (self.hi * (1 - agreement)).sum(1), 0)
+
+    def chance(self, agreement: Tensor) -> Tensor:
+        """(B,): the share that would agree if distance said nothing."""
+        return (self.visible * agreement).sum(1) / self.visible.sum(1).clamp_min(1)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean of the (B, m) values over each row's neighbourhood."""
+        return self.hi @ values / self.hi.sum(1, keepdim=True)
+
+    def _smoothing(self, distances: Tensor) -> Tensor:
+        """With no gradient through it, the encoder would chase a scale that gains nothing."""
+        distances, weights = distances.flatten(), self.visible.flatten()
+        weights = weights / weights.sum().clamp_min(1)
+        mean = distances @ weights
+        deviation = ((distances - mean).square() @ weights).clamp_min(TINY).sqrt()
+        least, most = (bound * mean for bound in SMOOTHING_RANGE)
+        return (SMOOTHING * deviation).clamp(least, most).clamp_min(TINY)

@@ -1,0 +1,125 @@
+"""The terms of the training loss, each with one value a row. `docs/training.md` has the formulas.
+
+Class targets are (B,) labels or (B, C) probabilities.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._engine.entry import run
+from .._engine.readouts import Estimate
+from .._inputs.options import Options
+from .._inputs.request import Support
+from .._solvers.losses import prediction_losses
+from .peers import TINY, Peers
+
+# A share is low under this many times its chance level, and under a half.
+LOW = 4.0
+# The floor under all shares reaches that level once this part of the rows has a low one.
+NOISY = 0.35
+# Real targets agree by 1/e at this share of their typical deviation.
+TOLERANCE = 0.4
+# The floor of their share: an outlier, with which no row agrees, has little pull.
+REAL_FLOOR = 0.01
+# Probabilities to this power give a smooth error rate. Log loss would grow rho to sharpen them.
+SHARPNESS = 8.0
+
+
+def class_peer_losses(peers: Peers, targets: Tensor) -> Tensor:
+    """Minus the logarithm of the share that agrees; 0 for a row with no peer of its class."""
+    agreement = targets[:, None] == targets if targets.ndim == 1 else targets @ targets.T
+    agreement = agreement.to(peers.lo)
+    shares, chance = peers.least_share(agreement), peers.chance(agreement)
+    scored = chance > 0
+    floor = _floor(shares, targets, chance, scored.sum())
+    return _surprise(shares.clamp_min(TINY).log(), floor) * scored
+
+
+def class_prototype_losses(logs: Tensor, targets: Tensor, weight: Tensor | None) -> Tensor:
+    """Cross-entropy of the (B, C) log-probabilities, with a floor under wrong labels."""
+    chance, count = logs.new_full((), 1 / logs.shape[1]), logs.new_full((), len(logs))
+    if targets.ndim == 1:
+        own = logs.gather(1, targets[:, None])[:, 0]
+        losses = _surprise(own, _floor(own.exp(), targets, chance, count))
+        return losses if weight is None else losses * weight[targets]
+    floor = _floor((targets * logs.exp()).sum(1), targets, chance, count)
+    return (_surprise(logs, floor) * (targets if weight is None else targets * weight)).sum(1)
+
+
+@torch.no_grad()
+def _floor(shares: Tensor, targets: Tensor, chance: Tensor, count: Tensor) -> Tensor:
+    """A floor under the shares, which stops the pull of the rows with low ones.
+
+    Many such rows point to wrong labels. A few are just hard, and worth learning.
+    """
+    level = (LOW * chance).clamp_max(0.5)
+    attainable = 1 if targets.ndim == 1 else targets.square().sum(1)
+    low = (shares < level * attainable).sum().to(shares)
+    # The square of their part of the rows, from pairs, so that small batches do not inflate it.
+    squared = low * (low - 1) / (count * (count - 1)).clamp_min(1)
+    return level * (squared / NOISY**2).clamp_max(1)
+
+
+def _surprise(log_shares: Tensor, floor: Tensor) -> Tensor:
+    """-log((share + floor) / (1 + floor))."""
+    return floor.log1p() - torch.logaddexp(log_shares, floor.log())
+
+
+def real_peer_losses(peers: Peers, targets: Tensor) -> Tensor:
+    """Minus the logarithm of the share with like targets, plus the error of the peers' mean.
+
+    The error alone would let a 4 sit between 3s and 5s. The share alone ignores far misses.
+    """
+    values = _standardised(targets).to(peers.lo)
+    gaps = torch.cdist(values, values) if values.shape[1] > 1 else (values - values.T).abs()
+    shares = peers.least_share((gaps / -TOLERANCE).clamp_min(-20).exp())
+    errors = torch.linalg.vector_norm(peers.mean(values) - values, dim=1)
+    surprises = -((shares + REAL_FLOOR) / (1 + REAL_FLOOR)).log()
+    return (surprises + errors) * peers.visible.amax(1)
+
+
+def _standardised(targets: Tensor) -> Tensor:
+    """(B, m): offsets from the median in typical deviations, far ones by their logarithm."""
+    targets = targets.detach().reshape(len(targets), -1)
+    offsets = targets - targets.median(0).values
+    sizes = torch.linalg.vector_norm(offsets, dim=1, keepdim=True)
+    # A median ignores outliers. Leaving out zeros serves targets that are mostly one value.
+    typical = sizes.where(sizes > 0, torch.nan).nanmedian().nan_to_num(1)
+    return offsets / sizes.where(sizes > 0, 1) * (sizes / typical).asinh()
+
+
+def relative_errors(estimate: Tensor, targets: Tensor, options: Options) -> Tensor:
+    """Absolute errors, or the layer's own loss, relative to those of guessing the median."""
+
+    def errors(estimate: Tensor) -> Tensor:
+        losses = prediction_losses(estimate, targets, options)
+        squared = options.loss_fn is None and not options.levels
+        return losses.clamp_min(TINY).sqrt() if squared else losses
+
+    guess = targets.detach().median(0).values.to(estimate).expand_as(estimate)
+    baseline = errors(guess).mean().detach().abs()
+    return errors(estimate) / baseline.where(baseline > 2 * TINY**0.5, 1)
+
+
+def solver_errors(points: Tensor, targets: Tensor, tags: Tensor, options: Options) -> Tensor:
+    """The error of the layer's own estimate from the peers, with its settings and back end."""
+    peers = tags[:, None] != tags
+    if options.num_classes is not None:
+        targets = targets if targets.ndim == 1 else targets.argmax(1)
+        scored = (peers & (targets[:, None] == targets)).any(1)
+    else:
+        scored = peers.any(1)
+    nothing = 0 * points.sum(1)
+    if not scored.any():
+        return nothing
+    k = None if options.k is None else peers[scored].sum(1).double().clamp_max(options.k)
+    options = replace(options, k=k, on_empty="nearest", training=True)
+    support = Support(points, targets, key_tags=tags, query_tags=tags[scored], checked=True)
+    estimate, truth = run(points[scored], support, options, Estimate()), targets[scored]
+    if options.num_classes is None:
+        errors = relative_errors(estimate, truth, options)
+    else:
+        errors = 1 - (SHARPNESS * estimate).softmax(1).gather(1, truth[:, None])[:, 0]
+    return nothing.masked_scatter(scored, errors.to(nothing))
