@@ -16,6 +16,7 @@ from ._bank.stored import check_kind
 from ._engine.membership import k_of, rho_of
 from ._inputs.options import NAMES, Options, check_count
 from ._inputs.settings import Settings, Values, as_names, learnt_unit, storable
+from ._learning.plateau import off_the_plateau
 from ._learning.prototypes import Prototypes
 from ._runtime.devices import working_device
 
@@ -71,6 +72,8 @@ class LayerState(nn.Module):
         }
         for unit in self._learnt:
             values[unit] = self._on_host(f"log_{unit}").double().clamp(-LOG_LIMIT, LOG_LIMIT).exp()
+        if self.training and "rho_spacing" in self._learnt:
+            values["rho_spacing"] = off_the_plateau(values["rho_spacing"], self._fixed.power)
         return self._fixed.changed(values | {"decay": self._fixed.power})
 
     def reset_parameters(self) -> None:

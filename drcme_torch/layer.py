@@ -33,8 +33,9 @@ from ._inputs.options import (
 from ._inputs.request import Support
 from ._inputs.settings import Settings
 from ._learning import calibration
+from ._learning.criterion import Criterion, Reduction
 from ._learning.grid import complete_grid
-from ._learning.loss import BatchLoss
+from ._learning.loss import loss_of
 from ._learning.probabilities import calibrated
 from ._learning.scored import Scored, scored_rows, support_of
 from ._learning.tuning import ScoreName, Tuning, best_of
@@ -123,7 +124,6 @@ class DRCMELayer(LayerState):
         named = {name: v for name, v in locals().items() if name in NAMES and v is not None}
         like = torch.empty(0, device=device, dtype=dtype)
         super().__init__(in_features, out_features, named, learn, capacity, distributed, like)
-        self.batch_loss = BatchLoss()
 
     @classmethod
     def from_state_dict(
@@ -300,14 +300,25 @@ class DRCMELayer(LayerState):
         ids: Labels | None = None,
         *,
         groups: Labels | None = None,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        reduction: Reduction = "mean",
     ) -> Tensor:
-        """The mean loss of the rows: judged by each other in `train()`, by the bank in `eval()`.
+        """The loss to train an encoder by, which resists wrong labels and outliers.
+
+        In `train()` each row is judged by the other rows, and by the prototypes if the layer has
+        them. In `eval()` it is the plain loss of the layer's answers.
 
         Args:
             embeddings: (..., D).
-            targets: (...) classes or numbers, or (..., m) vectors.
+            targets: (...) classes or numbers, (..., C) class probabilities, or (..., m) vectors.
             ids: (...). A row is never judged by a row with its own id.
             groups: (...). Or of its own group.
+            weight: (C,), the weight of each class. This and the rest are as in `F.cross_entropy`.
+            ignore_index: Rows with this class label are left out.
+            label_smoothing: The share of each label that is spread over all classes.
+            reduction: "mean", "sum", or "none" for the (...) losses of the rows.
 
         Example:
             >>> encoder, head = torch.nn.Linear(20, 8), DRCMELayer(8, num_classes=3)
@@ -315,8 +326,9 @@ class DRCMELayer(LayerState):
             >>> encoder.weight.grad.shape
             torch.Size([8, 20])
         """
-        batch_loss = operator.untraced(self.batch_loss)
-        return self._with_parameters(batch_loss(self, embeddings, targets, ids, groups))
+        criterion = Criterion(self.bank.schema, weight, ignore_index, label_smoothing, reduction)
+        loss = operator.untraced(loss_of)(self, embeddings, targets, ids, groups, criterion)
+        return self._with_parameters(loss)
 
     @through_cpu
     def tune(
