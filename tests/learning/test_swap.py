@@ -1,15 +1,13 @@
 """With `learn=["prototypes"]`, a script written for `nn.Linear` trains as it did."""
 
 import copy
-import datetime
 import math
-import os
-import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from cases import join_two_ranks
 from torch import nn
 
 from drcme_torch import DRCMELayer
@@ -194,10 +192,7 @@ class Scored(nn.Module):
 
 
 def gradients_match_one_process(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    dist.init_process_group(
-        "gloo", (folder / "store").as_uri(), datetime.timedelta(seconds=120), 2, rank
-    )
+    join_two_ranks(rank, folder)
     torch.manual_seed(0)
     for own_loss in (False, True):
         for options in ({"num_classes": CLASSES}, {}):
