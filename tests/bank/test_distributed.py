@@ -1,6 +1,5 @@
 """Two real processes, over gloo on the loopback interface."""
 
-
 import pytest
 import torch
 import torch.distributed as dist
