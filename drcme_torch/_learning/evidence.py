@@ -25,7 +25,7 @@ MOST_ROWS = 256
 # A scale is (local + SCALE_FLOOR) to this power, in units of the bank's spread. A power of 1 would
 # pass all the noise of the local spread on to the widths.
 SCALE_POWER, SCALE_FLOOR = 0.6, 0.05
-NOVELTY_ROWS = 3
+NOVELTY_ROWS = 2
 TOP_CLASSES = 16  # For fitting a temperature, the other classes share their probability evenly.
 
 

@@ -1,0 +1,1 @@
+"""How far intervals, sets, novelty and audits can be trusted, beside their peers."""
