@@ -90,7 +90,7 @@ class LayerState(nn.Module):
             self.prototypes.reset_parameters()
 
     def extra_repr(self) -> str:
-        options = vars(self.options).items()
+        options = [(name, getattr(self.options, name)) for name in NAMES]
         shown = [
             f"{name}={value}" for name, value in options if value is not getattr(Options, name)
         ]
@@ -127,6 +127,7 @@ class LayerState(nn.Module):
         options = settings.options()
         self.bank.schema = self.bank.schema.under(options)
         self._settings, self._fixed = settings, options
+        self._by_mode = options.exact(), options.in_training()
         in_force = {name: getattr(options, name) for name in NAMES} | {"decay": options.power}
         in_force |= dict.fromkeys(self._learnt + self._given_parameters, "parameter")
         self._described = json.dumps(storable(in_force), sort_keys=True)
@@ -152,6 +153,12 @@ class LayerState(nn.Module):
             nn.init.constant_(
                 getattr(self, f"log_{unit}"), math.log(min(value, math.exp(LOG_LIMIT)))
             )
+
+    def _answering(self) -> Options:
+        """The options for a call in the layer's mode."""
+        if not (self._learnt or self._given_parameters):
+            return self._by_mode[self.training]
+        return self.options.in_training() if self.training else self.options.exact()
 
     def _setting_parameters(self) -> list[Tensor]:
         names = [f"log_{unit}" for unit in self._learnt]

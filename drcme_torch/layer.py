@@ -521,9 +521,6 @@ class DRCMELayer(LayerState):
         if self.prototypes is not None:
             self.prototypes.add_classes(n)
 
-    def _answering(self) -> Options:
-        return replace(self.options, training=True) if self.training else self.options.exact()
-
     @through_cpu
     def _estimate(self, queries: Tensor, *rows: Any) -> Tensor:
         estimate = estimate_or_nan if self.training else operator.estimate

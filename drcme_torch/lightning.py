@@ -1,4 +1,4 @@
-"""Lightning support. The rest of the package does not import this pl_module."""
+"""Lightning support. The rest of the package does not import this module."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator

@@ -36,6 +36,28 @@ SOLVERS = {
 }
 
 
+DISTANCES = {
+    "euclidean": lambda a, b: (a[:, None] - b).norm(dim=2),
+    "cosine": lambda a, b: (F.normalize(a, eps=1e-99)[:, None] - F.normalize(b, eps=1e-99)).norm(
+        dim=2
+    ),
+    "manhattan": lambda a, b: (a[:, None] - b).abs().sum(2),
+}
+# Ways to make Gaussian points hard to search.
+LAYOUTS = {
+    "plain": lambda x: x,
+    "offset": lambda x: x + 1e4,
+    "far clusters": lambda x: x + 1e5 * torch.randint(2, (len(x), 1)),
+    "tiny": lambda x: x * 1e-30,
+    "huge": lambda x: x * 1e30,
+    "grid": lambda x: x.round(),
+    "sparse": lambda x: 1.0 * (x > 2).to(x),
+    "repeated": lambda x: x[torch.arange(len(x)) % 7],
+    "wild": lambda x: x * 10 ** torch.randint(-25, 26, (len(x), 1)).to(x),
+    "sorted": lambda x: x.sort(0).values,
+}
+
+
 class Case:
     """One solver with seeded data."""
 

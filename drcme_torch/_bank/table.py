@@ -28,8 +28,8 @@ class Calibration(NamedTuple):
 class Snapshot:
     """One state of a table, with what is known of it. Its rows never change."""
 
-    def __init__(self, rows: Rows, calibration: Calibration | None = None) -> None:
-        self.rows, self.index, self.calibration = rows, Index(), calibration
+    def __init__(self, rows: Rows, index: Index, calibration: Calibration | None = None) -> None:
+        self.rows, self.index, self.calibration = rows, index, calibration
 
     def __len__(self) -> int:
         return self.rows["keys"].shape[0]
@@ -62,7 +62,7 @@ class Table:
             # Maps an id to its position plus `_departed`, so that no entry changes as rows leave.
             self._slots: dict[int, int] | None = None
             self._departed = 0
-            self.snapshot = Snapshot(rows, calibration)
+            self.snapshot = Snapshot(rows, Index(rows["keys"]), calibration)
 
     def append(self, new: Rows, capacity: int | None = None) -> None:
         """Copy rows in at the end; past the capacity, the oldest leave."""
@@ -103,7 +103,8 @@ class Table:
             first = self._departed + length
             slots.update((id_, slot) for slot, id_ in enumerate(new["ids"].tolist(), first))
         rows = {name: column[start : start + kept + count] for name, column in storage.items()}
-        self._storage, self._start, self.snapshot = storage, start, Snapshot(rows)
+        index = self.snapshot.index if storage is self._storage else Index(storage["keys"])
+        self._storage, self._start, self.snapshot = storage, start, Snapshot(rows, index)
         self._slots, self._departed = slots, self._departed + leaving
 
     def _id_slots(self) -> dict[int, int]:

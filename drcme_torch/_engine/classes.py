@@ -7,13 +7,12 @@ from torch import Tensor
 
 from .._search import FAR
 from .._solvers.classes import Tally, slotted, tally
+from .formulas import guess_of
 from .neighbourhood import Neighbourhood
 from .solution import Solution, packed
 
 # Added to each normalised share, so that every log-probability is finite.
 FLOOR = 1e-8
-# With decay, a uniform guess joins the vote with the weight of this many typical rows.
-GUESS_ROWS = 0.1
 # The winner's log-probability is at least this far ahead, which float32 and softmax preserve.
 LEAD = 2e-6
 
@@ -55,8 +54,7 @@ def votes(neighbourhood: Neighbourhood, sums: Tally | None = None) -> Votes:
     shares = shares.where(shares.any(1, keepdim=True), sums.in_reach)
     if neighbourhood.decay:
         hi = neighbourhood.membership[1]
-        concentration = (hi / hi.sum(1, keepdim=True)).square().sum(1, keepdim=True)
-        rest = concentration * (GUESS_ROWS / count)
+        rest = guess_of((hi / hi.sum(1, keepdim=True)).square().sum(1, keepdim=True), 1, count)
     else:  # Hard shares are piecewise constant: their gradient is 0, but a backward pass must run.
         rest = FLOOR + 0 * neighbourhood.nearest
     probabilities = torch.addcdiv(rest, shares, shares.sum(1, keepdim=True))

@@ -8,7 +8,8 @@ from torch import Tensor
 from .._inputs.layout import check_enough_rows, laid_out
 from .._inputs.options import Options
 from .._inputs.request import Support
-from .readouts import Readout
+from . import fused
+from .readouts import Estimate, Readout
 from .shards import pooled
 from .widening import widen
 
@@ -22,6 +23,10 @@ def run(queries: Tensor, support: Support, options: Options, read: Readout) -> A
         )
     if support.sharded:
         support, request = pooled(queries, support, options, read)
+    elif (
+        type(read) is Estimate and (usual := fused.estimate(queries, support, options)) is not None
+    ):
+        return usual
     else:
         request = laid_out(queries, support, options)
         check_enough_rows(request)

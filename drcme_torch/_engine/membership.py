@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._inputs.options import Number, Options
+from . import formulas
 
-# Distances that differ by float64 rounding alone are tied.
-TIE = 2.0**-48
 FLAT_RHO_SPACING = 0.25  # The default at decay 0.
 MANDATORY_SHARE = 0.2
 
@@ -36,13 +35,23 @@ def rho_of(options: Options, k: Number) -> Number:
 def rows_to_find(options: Options, usable: int | Tensor) -> int:
     """A number of rows that holds every rank in use, and shows where ties end."""
     k = k_of(options, usable)
-    most = k.max().item() if isinstance(k, Tensor) else k
-    return math.ceil(most if _reaches_next_row(options) else 2 * most) + 1
+    rank = spacing_rule(options, k.max().item() if isinstance(k, Tensor) else k)[0]
+    return math.ceil(rank) + (not options.power)  # With decay, rows that tie at the edge weigh 0.
 
 
 def _reaches_next_row(options: Options) -> bool:
     """With decay, the default rho takes its spacing from the gap to the next row alone."""
     return bool(options.power) and options.rho_value is None
+
+
+def spacing_rule(options: Options, k: Number) -> tuple[Number, Number]:
+    """The rank that the spacing is measured to, from rank k, and a factor on that distance."""
+    return (k + 1, k) if _reaches_next_row(options) else (2 * k, 1)
+
+
+def slack_of(options: Options, dtype: torch.dtype) -> float:
+    """Rounding a key's numbers turns it, so keys of one direction are this far apart as cosines."""
+    return 2 * torch.finfo(dtype).eps + 1e-15 if options.distance == "cosine" else 0.0
 
 
 def at_rank(distances: Tensor, rank: Number) -> Tensor:
@@ -95,7 +104,7 @@ class Edges:
     @cached_property
     def outer_distance(self) -> Tensor:
         """The distance at the rank that the spacing reaches to."""
-        rank = self.k + 1 if _reaches_next_row(self.options) else 2 * self.k
+        rank = spacing_rule(self.options, self.k)[0]
         if isinstance(rank, Tensor) or isinstance(self.usable, Tensor):
             rank = self.per_query(rank).minimum(self.per_query(self.usable))
         else:
@@ -107,8 +116,8 @@ class Edges:
         """The distance from rank k to rank 2k."""
         kth = self.gamma if self.options.gamma is None else at_rank(self.distances, self.k)
         spacing = self.outer_distance - kth
-        if _reaches_next_row(self.options):
-            return spacing * self.k
+        if self.decay:
+            return spacing * spacing_rule(self.options, self.k)[1]
         return spacing.masked_fill(self.outer_distance <= self.with_ties(kth), 0)
 
     @cached_property
@@ -119,7 +128,7 @@ class Edges:
         if unit == "rho_ratio":
             return value * self.gamma
         if self.decay:
-            return value * self.spacing.minimum(self.span)
+            return formulas.falling_rho(value, self.spacing, self.span)
         rho = value * self.spacing
         if self.options.rho_value is not None:
             return rho
@@ -159,9 +168,7 @@ class Edges:
         # No answer depends on the scale of the weights, so it needs no gradient.
         scale = inside.detach()[:, :1]
         scale = scale if self.flat is None else scale.masked_fill(self.flat, 1)
-        hi = inside / scale
-        lo = torch.addcdiv(hi, self.rho, scale, value=-2)
-        lo, hi = lo.relu() ** self.decay, hi.relu() ** self.decay
+        lo, hi = formulas.falling_weights(inside / scale, self.rho / scale, self.decay)
         if self.flat is None:
             return lo, hi
         alike = (self.distances <= self.with_ties(self.reach)).to(hi)
@@ -169,13 +176,12 @@ class Edges:
 
     def with_ties(self, distance: Tensor) -> Tensor:
         """Just past this distance and those that tie with it."""
-        distance = distance.detach() * (1 + TIE)
+        distance = distance.detach() * (1 + formulas.TIE)
         return distance + self.slack if self.slack else distance
 
     def without_ties(self, distance: Tensor) -> Tensor:
         """Just short of them."""
-        distance = distance * (1 - TIE)
-        return distance - self.slack if self.slack else distance
+        return formulas.without_ties(distance, self.slack)
 
     def per_query(self, value: Number) -> Tensor:
         if isinstance(value, Tensor):

@@ -10,7 +10,7 @@ from .._inputs.options import Number, Options
 from .._inputs.request import Request
 from .._search import FAR, Neighbours
 from .balance import class_totals
-from .membership import Edges, rows_to_find, soft_membership, soft_weight
+from .membership import Edges, rows_to_find, slack_of, soft_membership, soft_weight
 
 # With no mandatory row, soft lower weights vanish faster than the tails of rows out of reach.
 # Holding their sum at this share of the upper weights' lets smoothing tend to the exact estimator.
@@ -26,18 +26,14 @@ def checked_size(name: str, values: Tensor) -> Tensor:
     return values
 
 
-def _slack(request: Request) -> float:
-    """Rounding a key's numbers turns it, so keys of one direction are this far apart as cosines."""
-    if request.options.distance != "cosine" or request.keys is None:
-        return 0.0
-    return 2 * torch.finfo(request.keys.values.dtype).eps + 1e-15
-
-
 class Neighbourhood(Edges):
     """The edges of each query, with the rows inside them."""
 
     def __init__(self, request: Request, found: Neighbours) -> None:
-        super().__init__(found.distances, request.options, request.usable, _slack(request))
+        slack = (
+            0.0 if request.keys is None else slack_of(request.options, request.keys.values.dtype)
+        )
+        super().__init__(found.distances, request.options, request.usable, slack)
         self.request, self.found = request, found
 
     def under(self, options: Options) -> "Neighbourhood":

@@ -6,16 +6,15 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .._inputs.options import Number
+from .._inputs.options import Number, Options
 from .._runtime.kernels import compiled, launch
 from .._solvers.adversary import rows_in_reach
+from . import formulas
 from .membership import rho_of
 from .neighbourhood import Neighbourhood, checked_size
 
 # With decay, the default radius is this times rho_spacing times the root of k, in local deviations.
 DEFAULT_RADIUS = 3.0
-# Scales a median absolute deviation to the standard deviation of Gaussian noise.
-NORMAL_SCALE = 1.4826
 # A target this many median deviations from the local median is an outlier.
 FENCE = 10.0
 
@@ -36,10 +35,14 @@ def _budgets(neighbourhood: Neighbourhood) -> Tensor:
     return (neighbourhood.rho - outside).clamp_min(0)
 
 
-def _falling_default(neighbourhood: Neighbourhood) -> Tensor:
+def default_deviations(options: Options, k: Number) -> Number:
     """It grows with rho, and at the default rho shrinks as the estimate's standard error does."""
+    return DEFAULT_RADIUS * k**0.5 * rho_of(options, k)
+
+
+def _falling_default(neighbourhood: Neighbourhood) -> Tensor:
     options, k, flat = neighbourhood.options, neighbourhood.k, neighbourhood.flat
-    deviations = DEFAULT_RADIUS * k**0.5 * rho_of(options, k)
+    deviations = default_deviations(options, k)
     radii = _local_radii(neighbourhood, deviations, confined=options.rho_value is None)
     return radii if flat is None else radii.masked_fill(flat, 0)
 
@@ -54,8 +57,8 @@ def _flat(neighbourhood: Neighbourhood) -> Tensor:
     spread = torch.linalg.vector_norm(deviations, dim=(1, 2))[:, None] / count[:, 0].sqrt()
     if neighbourhood.options.rho_value is None:
         # A default must not let a few targets, far from all the others, move the others.
-        typical = _median_deviation(neighbourhood.targets, weights[..., 0])[0]
-        spread = spread.where(spread <= FENCE * typical, typical)
+        typical = _local_deviation(neighbourhood.targets, weights[..., 0])[0]
+        spread = spread.where(spread <= FENCE / formulas.NORMAL_SCALE * typical, typical)
     spacing = neighbourhood.spacing
     radii = _budgets(neighbourhood) * (4 * spread / spacing.where(spacing > 0, 1))
     return checked_size("rho / theta", radii)
@@ -67,29 +70,29 @@ def _local_radii(neighbourhood: Neighbourhood, deviations: Number, confined: boo
     An outlier then stays where it is, and a target at a bound is not pushed off it.
     """
     targets, hi = neighbourhood.targets, neighbourhood.exact_membership[1]
-    typical, least, most = _median_deviation(targets, hi)
-    radii = typical * (NORMAL_SCALE * deviations)
+    typical, least, most = _local_deviation(targets, hi)
+    radii = typical * deviations
     if targets.ndim == 3 and neighbourhood.options.norm == math.inf:
         radii = radii / math.sqrt(targets.shape[2])
     if targets.ndim == 3 or not confined:
         return checked_size("the targets' radius", radii).expand_as(hi)
-    return (targets - least).minimum(most - targets).relu().minimum(radii)
+    return formulas.confined(radii, targets, least, most)
 
 
-def _median_deviation(targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the rows with weight: their median absolute deviation, and the ends of their inliers.
+def _local_deviation(targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the rows with weight: their local deviation, and the ends of their inliers.
 
     For vectors it is the length of the coordinates' deviations.
     """
     if targets.ndim == 3:
         columns, outputs = targets.mT.flatten(0, 1), targets.shape[2]
-        typical, *ends = _median_deviation(columns, weights.repeat_interleave(outputs, 0))
+        typical, *ends = _local_deviation(columns, weights.repeat_interleave(outputs, 0))
         return torch.linalg.vector_norm(typical.view(-1, outputs), dim=1, keepdim=True), *ends  # type: ignore[return-value]
     picks = targets.new_empty(len(targets), 5, dtype=torch.long)
     arrays = targets.contiguous(), weights.contiguous(), picks, targets.new_empty(targets.shape)
     launch(_pick, len(targets), *arrays, work=20 * targets.numel())
     below, above, typical, least, most = targets.gather(1, picks).split(1, 1)
-    return (typical - below.lerp(above, 0.5)).abs(), least, most
+    return formulas.local_radius(below, above, typical), least, most
 
 
 @compiled
@@ -108,29 +111,38 @@ def _row_at_rank(values: ndarray, count: int, rank: int) -> int:
             below = max(below, value if value <= middle else least)
             above = min(above, most if value <= middle else value)
         least, most = (least, below) if rank < lesser else (above, most)
-    row = 0
-    while row < count - 1 and values[row] != least:
-        row += 1
+    return _row_of(values, count, least)
+
+
+@compiled
+def _row_of(values: ndarray, count: int, value: float) -> int:
+    row = count - 1
+    for i in range(count):
+        row = min(row, i if values[i] == value else count)
     return row
+
+
+@compiled
+def pick_rows(values: ndarray, count: int, deviations: ndarray) -> tuple[int, int, int, int, int]:
+    """The rows of the two middle targets, of the median deviation, and of the extreme inliers."""
+    below = _row_at_rank(values, count, (count - 1) // 2)
+    above = below if count % 2 else _row_at_rank(values, count, count // 2)
+    median = (values[below] + values[above]) / 2
+    for i in range(count):
+        deviations[i] = abs(values[i] - median)
+    typical = _row_at_rank(deviations, count, count // 2)
+    least, most, fence = values[below], values[above], FENCE * deviations[typical]
+    for i in range(count):
+        inlier = values[i] if deviations[i] <= fence else median
+        least, most = min(least, inlier), max(most, inlier)
+    return below, above, typical, _row_of(values, count, least), _row_of(values, count, most)
 
 
 @compiled
 def _pick(
     start: int, stop: int, targets: ndarray, weights: ndarray, picks: ndarray, scratch: ndarray
 ) -> None:
-    """The rows of the two middle targets, of the median deviation, and of the extreme inliers."""
-    deviations = scratch[start]
     for q in range(start, stop):
-        values, count = targets[q], rows_in_reach(weights[q])
-        below = _row_at_rank(values, count, (count - 1) // 2)
-        above = below if count % 2 else _row_at_rank(values, count, count // 2)
-        for i in range(count):
-            deviations[i] = abs(values[i] - (values[below] + values[above]) / 2)
-        typical = _row_at_rank(deviations, count, count // 2)
-        least, most, fence = below, above, FENCE * deviations[typical]
-        for i in range(count):
-            if deviations[i] <= fence:
-                least = i if values[i] < values[least] else least
-                most = i if values[i] > values[most] else most
-        picks[q, 0], picks[q, 1], picks[q, 2] = below, above, typical
-        picks[q, 3], picks[q, 4] = least, most
+        rows = pick_rows(targets[q], rows_in_reach(weights[q]), scratch[start])
+        for column in range(len(rows)):
+            picks[q, column] = rows[column]

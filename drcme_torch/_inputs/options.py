@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict, get_args
 
@@ -99,6 +100,11 @@ class Options:
     # Set by a layer in `train()`: hard membership without a `smoothing` gets one from the data.
     training: bool = False
 
+    @cached_property
+    def memo(self) -> dict[str, Any]:
+        """For what the engine derives from these options alone."""
+        return {}
+
     def changed(self, changes: Mapping[str, Any]) -> "Options":
         """A copy with these options replaced."""
         return replace(self, **changes) if changes else self
@@ -108,6 +114,10 @@ class Options:
         if self.smoothing is None and not self.training:
             return self
         return replace(self, smoothing=None, training=False)
+
+    def in_training(self) -> "Options":
+        """A copy for a layer in `train()`."""
+        return replace(self, training=True)
 
     @property
     def power(self) -> float:

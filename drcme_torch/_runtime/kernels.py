@@ -21,7 +21,9 @@ THREADED_WORK = 100_000
 CUDA_BLOCK = 64
 
 _FEATURES = numba.config.CPU_FEATURES  # Set where the kernels are built for another processor.
-HAS_AVX512 = "+avx512f" in (get_host_cpu_features() if _FEATURES is None else _FEATURES)
+_FEATURES = get_host_cpu_features() if _FEATURES is None else _FEATURES
+HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_BYTE_PRODUCTS = HAS_AVX512 and "+avx512vnni" in _FEATURES
 
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
@@ -32,7 +34,7 @@ def _build_key() -> str:
     digest = hashlib.sha256(bytes([HAS_AVX512]))
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if b"@compiled" in source or b"@intrinsic" in source:
+        if any(mark in source for mark in (b"@compiled", b"@intrinsic", b"@register_jitable")):
             digest.update(source)
     return digest.hexdigest()[:12]
 
@@ -65,7 +67,7 @@ def launch(
 
     On the CPU, `scratch` makes one more argument for each thread.
     """
-    if arguments[0].is_cuda:
+    if isinstance(arguments[0], Tensor) and arguments[0].is_cuda:
         _launch_on_cuda(kernel, count, arguments)
         return
     arrays = [a.detach().numpy() if isinstance(a, Tensor) else a for a in arguments]
@@ -75,7 +77,6 @@ def launch(
         kernel(0, count, *own[0])
         return
 
-    kernel(0, 0, *own[0])  # Compile here, where an error can be raised.
     failures: list[BaseException] = []
     finished = []
 

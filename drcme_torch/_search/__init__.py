@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from .._inputs.request import Request
@@ -11,7 +13,7 @@ from . import blocks
 from .cpu.heap import FAR
 from .cpu.packing import METRICS
 from .cpu.pull import ScannedDistances
-from .cpu.scan import Exclusions, scan
+from .cpu.scan import Cells, Exclusions, scan
 from .distances import placed
 
 
@@ -28,14 +30,14 @@ def nearest(request: Request, wanted: int) -> Neighbours:
     wanted = min(wanted, request.rows)
     if _scannable(request):
         assert request.keys is not None
-        metric = METRICS.index(request.options.distance)
         points = placed(request.points, request.options).contiguous()
-        keys = request.keys.values.squeeze(0).contiguous()
-        cells = None if request.index is None else request.index.cells(request, wanted)
-        distances, indices = scan(points, keys, wanted, metric, _exclusions(request), cells)
+        keys = request.keys.values.flatten(0, 1).contiguous()
+        distances, indices = map(torch.from_numpy, _scanned(request, points, keys, wanted))
         beyond = distances[:, -1:]
         if points.requires_grad or keys.requires_grad:
+            metric = METRICS.index(request.options.distance)
             distances = ScannedDistances.apply(points, keys, distances, indices, metric)
+        indices = indices if request.keys.is_shared else indices % request.rows
     else:
         with torch.autocast(request.points.device.type, enabled=False):
             distances, indices, beyond = blocks.search(request, wanted)
@@ -55,11 +57,23 @@ def numbers_per_row(request: Request) -> int:
     return request.points.shape[1] if gathers_keys else 1
 
 
-def _exclusions(request: Request) -> Exclusions:
+def _scanned(
+    request: Request, points: Tensor, keys: Tensor, wanted: int
+) -> tuple[ndarray, ndarray]:
+    """The indices count through the rows of all supports."""
+    assert request.keys is not None
     given = {} if request.mask is None else {"mask": request.mask.block()}
     if request.key_tags is not None and request.query_tags is not None:
         given |= {"key_tags": request.key_tags[0], "query_tags": request.query_tags}
-    return Exclusions(**{name: tensor.contiguous().numpy() for name, tensor in given.items()})
+    exclusions = Exclusions(**{name: tensor.contiguous().numpy() for name, tensor in given.items()})
+    array, options, owners = points.detach().numpy(), request.options, request.keys.owners
+    if request.index is not None:
+        return request.index.search(array, keys, wanted, options, exclusions)
+    inputs = array, keys.detach().numpy(), wanted, METRICS.index(options.distance), exclusions
+    if owners is None:
+        return scan(*inputs)
+    supports = Cells(np.arange(len(keys)), np.arange(0, len(keys) + 1, request.rows))
+    return scan(*inputs, supports, owners.contiguous().numpy())
 
 
 def _scannable(request: Request) -> bool:
@@ -67,5 +81,5 @@ def _scannable(request: Request) -> bool:
         request.points.is_cpu
         and request.options.distance in METRICS
         and request.keys is not None
-        and request.keys.is_shared
+        and (request.keys.is_shared or request.key_tags is None)
     )

@@ -1,80 +1,102 @@
-"""A bank's index: its rows grouped into balls, so that a search can rule out whole balls."""
+"""A bank's index: what lets an exact search read less than all of its keys."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+import threading
 
 import numpy as np
-import torch
+from numpy import ndarray
 from torch import Tensor
 
-from .._inputs.request import Request
-from .cpu.packing import EUCLIDEAN, METRICS
-from .cpu.scan import Cells, scan
+from .._inputs.options import Options
+from .._runtime.kernels import HAS_BYTE_PRODUCTS
+from .cpu.cells import cells_of
+from .cpu.codes import MAX_WIDTH, Codes
+from .cpu.packing import MANHATTAN, METRICS
+from .cpu.scan import NO_CELLS, NO_EXCLUSIONS, Cells, Exclusions, scan
+from .cpu.sift import sift
 from .cpu.simd import LANES
 from .distances import placed
 
-MIN_ROWS = 20_000
-CHUNK = 8192
-# Cells that leave more of the rows in play than this cost more than they save.
-USEFUL_SHARE = 0.5
+# Narrower codes, with their 12 bytes of fields, would add more than half to the keys' memory.
+MIN_WIDTH = 12
+MIN_CODED_ROWS, MIN_CELLED_ROWS = 128, 20_000
+# Codes are kept if a search measures no more than this share of the rows, beyond a few for each
+# row that it wants.
+MEASURED_SHARE, MEASURED_PER_ROW = 0.02, 4
+PROBES = 8
+# Rows that were added later are always searched, until they are this share of the rows in cells.
+LOOSE_SHARE = 0.25
 
 
 class Index:
-    """What searches have learnt about one state of a bank's keys. It is never stored."""
+    """For a storage of keys that only grows at its end. It follows on demand, and is never stored.
 
-    def __init__(self) -> None:
+    It has 8-bit codes where the processor multiplies bytes and they tell the rows apart, or else
+    cells where those rule rows out.
+    """
+
+    def __init__(self, storage: Tensor) -> None:
+        self._storage, self._lock = storage, threading.Lock()
+        self._codes: dict[int, Codes | None] = {}
+        # For each metric: the first of the rows that were grouped, their number, and their cells.
+        self._cells: dict[int, tuple[int, int, Cells | None]] = {}
         self._queries = 0
-        self._cells: dict[Any, Cells | None] = {}
 
-    def cells(self, request: Request, wanted: int) -> Cells | None:
-        """The cells, built once the searches have cost as much as building them would."""
-        distance = request.options.distance
-        if request.rows < MIN_ROWS or distance == "manhattan":
-            return None
-        self._queries += max(len(request), 2 * LANES)
-        if distance not in self._cells and self._queries > math.isqrt(request.rows):
-            self._cells[distance] = _build(request, wanted)
-        return self._cells.get(distance)
+    def search(
+        self, points: ndarray, keys: Tensor, wanted: int, options: Options, exclusions: Exclusions
+    ) -> tuple[ndarray, ndarray]:
+        """As `scan`. The keys are a window of the storage."""
+        metric, array = METRICS.index(options.distance), keys.numpy()
+        if metric == MANHATTAN:
+            return scan(points, array, wanted, metric, exclusions)
+        first = (keys.storage_offset() - self._storage.storage_offset()) // array.shape[1]
+        with self._lock:
+            if metric not in self._codes:
+                self._try_codes(keys, first, wanted, options)
+            if (codes := self._codes.get(metric)) is not None:
+                codes.cover(self._storage, first + len(array))
+            else:
+                cells = self._cells_for(keys, first, wanted, options, len(points))
+        if codes is None or first < codes.first:
+            return scan(points, array, wanted, metric, exclusions, NO_CELLS if codes else cells)
+        return sift(points, array, first, wanted, exclusions, codes)[:2]
+
+    def _try_codes(self, keys: Tensor, first: int, wanted: int, options: Options) -> None:
+        rows, width = keys.shape
+        if not (HAS_BYTE_PRODUCTS and MIN_WIDTH <= width <= MAX_WIDTH and rows >= MIN_CODED_ROWS):
+            return
+        metric = METRICS.index(options.distance)
+        codes = Codes(self._storage, first, first + rows, metric)
+        codes.cover(self._storage, first + rows)
+        probes = placed(keys[rows // PROBES // 2 :: rows // PROBES], options).contiguous().numpy()
+        measured = sift(probes, keys.numpy(), first, wanted, NO_EXCLUSIONS, codes)[2].sum()
+        allowed = MEASURED_SHARE * rows + MEASURED_PER_ROW * max(wanted, 2 * LANES)
+        self._codes[metric] = codes if measured <= allowed * len(probes) else None
+
+    def _cells_for(
+        self, keys: Tensor, first: int, wanted: int, options: Options, queries: int
+    ) -> Cells:
+        """They are built once the searches without them have cost as much as building would."""
+        rows, metric = len(keys), METRICS.index(options.distance)
+        start, grouped, cells = self._cells.get(metric, (first, 0, None))
+        if start != first or not grouped <= rows <= grouped * (1 + LOOSE_SHARE):
+            self._queries += max(queries, 2 * LANES)
+            if rows < MIN_CELLED_ROWS or self._queries <= math.isqrt(rows):
+                return NO_CELLS
+            grouped, cells, self._queries = rows, cells_of(keys, options, wanted), 0
+            cells = cells and _with_room(cells, len(self._storage) - first)
+            self._cells[metric] = first, grouped, cells
+        if cells is None:
+            return NO_CELLS
+        if rows == grouped:
+            return cells._replace(centres=cells.centres[:-1], radii=cells.radii[:-1])
+        return cells._replace(starts=np.append(cells.starts, rows))
 
 
-@torch.no_grad()
-def _build(request: Request, wanted: int) -> Cells | None:
-    assert request.keys is not None
-    keys, metric = request.keys.values[0], METRICS.index(request.options.distance)
-    picks = np.random.default_rng(0).integers(len(keys), size=math.isqrt(len(keys)))
-    seeds = placed(keys[torch.from_numpy(picks)], request.options)
-
-    def chunks() -> Iterator[tuple[slice, Tensor]]:
-        for start in range(0, len(keys), CHUNK):
-            yield slice(start, start + CHUNK), placed(keys[start : start + CHUNK], request.options)
-
-    homes, sums = keys.new_empty(len(keys), dtype=torch.long), torch.zeros_like(seeds)
-    for rows, points in chunks():
-        homes[rows] = scan(points, seeds, 1, EUCLIDEAN)[1][:, 0]
-        sums.index_add_(0, homes[rows], points)
-    used, homes, sizes = homes.unique(return_inverse=True, return_counts=True)
-    centres, radii = sums[used] / sizes[:, None], seeds.new_zeros(len(used))
-    for rows, points in chunks():
-        radii.scatter_reduce_(0, homes[rows], (points - centres[homes[rows]]).norm(dim=1), "amax")
-
-    if _share_in_play(seeds[:32], keys, wanted, metric, centres, radii, sizes) > USEFUL_SHARE:
-        return None
-    starts = np.concatenate([[0], sizes.cumsum(0).numpy()])
-    return Cells(homes.argsort(stable=True).numpy(), starts, centres.numpy(), radii.numpy())
-
-
-def _share_in_play(
-    points: Tensor,
-    keys: Tensor,
-    wanted: int,
-    metric: int,
-    centres: Tensor,
-    radii: Tensor,
-    sizes: Tensor,
-) -> float:
-    reach = scan(points, keys, wanted, metric)[0][:, -1:]
-    in_play = (
-        torch.cdist(points, centres, compute_mode="donot_use_mm_for_euclid_dist") <= reach + radii
+def _with_room(cells: Cells, size: int) -> Cells:
+    """With a last cell for the rows still to come, which no search can rule out."""
+    return cells._replace(
+        rows=np.append(cells.rows, np.arange(len(cells.rows), size)),
+        centres=np.concatenate([cells.centres, cells.centres[:1]]),
+        radii=np.append(cells.radii, 1e120),
     )
-    return (in_play * sizes).sum().item() / len(points) / len(keys)

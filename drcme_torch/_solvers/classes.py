@@ -1,9 +1,12 @@
 """Classes: Theorem 2.3 with the 0-1 loss and labels that cannot move is a closed form."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from numba.extending import register_jitable
 from torch import Tensor
+
+from .._runtime.elementwise import where
 
 # With more classes than this many times the rows found, only the classes found are tallied.
 SPARSE_FROM = 4
@@ -41,11 +44,12 @@ def tally(classes: Tensor, slots: Tensor, lo: Tensor, hi: Tensor) -> Tally:
     return Tally(classes, slots, zeros.scatter_add(1, slots, lo), zeros.scatter_add(1, slots, hi))
 
 
-def share(own: Tensor, others: Tensor, alone: float) -> Tensor:
-    """own / (own + others), or `alone` where both are 0."""
+@register_jitable
+def share(own: Any, others: Any, alone: float) -> Any:
+    """own / (own + others), or `alone` where both are 0; for tensors, and in kernels."""
     total = own + others
     some = total > 0
-    return (own / total.where(some, 1)).where(some, alone)
+    return where(some, own / where(some, total, 1.0), alone)
 
 
 def _others(sums: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ def minimise(bottom: Tensor, top: Tensor, lo: Tensor, hi: Tensor, levels: Tensor
     estimate, mix = bottom.new_empty(queries), bottom.new_empty(queries)
     cuts = bottom.new_zeros(queries, 3, rows, dtype=torch.int8)
     scratch = bottom.new_empty(queries, rows)
-    launch(_minimise, queries, *inputs, estimate, mix, cuts, scratch, work=30 * bottom.numel())
+    launch(minimise_each, queries, *inputs, estimate, mix, cuts, scratch, work=30 * bottom.numel())
 
     def worst_case() -> tuple[Tensor, Tensor]:
         weights = hi.detach()[:, None].where(cuts[:, :2] & ADMITTED > 0, lo.detach()[:, None])
@@ -54,7 +54,12 @@ class _Minimiser(torch.autograd.Function):
         saved = ctx.saved_tensors
         grads = grad.new_zeros(4 if any(ctx.needs_input_grad[2:4]) else 2, *saved[0].shape)
         launch(
-            _differentiate, len(grad), *saved, grad.contiguous(), grads, work=5 * grads[0].numel()
+            differentiate_each,
+            len(grad),
+            *saved,
+            grad.contiguous(),
+            grads,
+            work=5 * grads[0].numel(),
         )
         return *grads, *[None] * (8 - len(grads))
 
@@ -117,7 +122,7 @@ def _cut(
 
 
 @compiled
-def _minimise(
+def minimise_each(
     start: int,
     stop: int,
     bottoms: ndarray,
@@ -174,7 +179,7 @@ def _minimise(
 
 
 @compiled
-def _differentiate(
+def differentiate_each(
     start: int,
     stop: int,
     bottoms: ndarray,

@@ -3,12 +3,15 @@
 import argparse
 import itertools
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import torch
 
 from . import goals, sweeps
 
 GOALS: dict[str, Callable[[], Iterable[goals.Row]]] = {
+    "small": goals.on_a_small_bank,
+    "episodes": goals.on_episodes,
     "cvxpylayers": goals.against_cvxpylayers,
     "cdist": goals.against_cdist,
     "faiss": goals.against_faiss,
@@ -34,11 +37,17 @@ def print_table(rows: Iterable[goals.Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*GOALS, *OTHERS], default=list(GOALS))
-    names = parser.parse_args().only
+    parser.add_argument("--only", nargs="+", choices=[*GOALS, *OTHERS], default=[])
+    parser.add_argument(
+        "--data", type=Path, help="a folder with banking77/, to time real embeddings"
+    )
+    options = parser.parse_args()
+    names = options.only or ([] if options.data else list(GOALS))
     torch.manual_seed(0)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    if measured := [GOALS[name]() for name in names if name in GOALS]:
+    measured = [GOALS[name]() for name in names if name in GOALS]
+    measured += [goals.on_real_embeddings(options.data)] if options.data else []
+    if measured:
         print_table(itertools.chain([goals.HEADER], *measured))
     for name in names:
         if name in OTHERS:

@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -11,27 +12,33 @@ import torch.nn.functional as F
 
 from drcme_torch import drcme, solve
 
+from ..datasets import INTENTS, load_banking77
 from . import peers
-from .timing import Call, as_call, in_new_process, side_by_side
-from .workloads import embeddings, filled, targets_for, training_step
+from .timing import Call, as_call, in_new_process, in_turn, side_by_side
+from .workloads import embeddings, episodes, filled, targets_for, training_step
 
 HEADER = ("whole call", "ours, ms", "peer, ms", "result", "target", "met")
+KINDS = ("classes", "scalar")
 Row = tuple[str, ...]
 
 
 def ratio(what: str, ours: Call, peer: Call, target: float, rounds: int = 5) -> Row:
     own, other = side_by_side(ours, peer, rounds=rounds)
+    return compared(what, own, other, target)
+
+
+def compared(what: str, own: float, other: float, target: float) -> Row:
     met = "yes" if other / own >= target else "**no**"
-    return what, f"{own:.2f}", f"{other:.2f}", f"{other / own:.3g}×", f"{target:.3g}×", met
+    return what, f"{own:.3g}", f"{other:.3g}", f"{other / own:.3g}×", f"{target:.3g}×", met
 
 
 def against_cvxpylayers() -> Iterator[Row]:
     keys, k, rho_ratio = torch.randn(1000, 16), 23, 0.03
     one_hot = F.one_hot(torch.randint(10, (1000,))).float()
     for name, targets, goals in (
-        ("scalar", torch.randn(1000), (100, 200)),
-        ("ten dense outputs", torch.randn(1000, 10), (25, 50)),
-        ("ten one-hot outputs", one_hot, (25, 50)),
+        ("scalar", torch.randn(1000), (100, 400)),
+        ("ten dense outputs", torch.randn(1000, 10), (25, 100)),
+        ("ten one-hot outputs", one_hot, (25, 100)),
     ):
         ours = partial(drcme, keys=keys, targets=targets, k=k, rho_ratio=rho_ratio)
         for count, goal in zip((128, 1024), goals, strict=True):
@@ -48,12 +55,12 @@ def against_cvxpylayers() -> Iterator[Row]:
 
 
 def against_cdist(device: str = "cpu") -> Iterator[Row]:
-    for rows, goal in ((1000, 1), (3000, 1), (10_000, 1), (60_000, 3)):
+    for rows, goal in ((1000, 2), (3000, 1), (10_000, 1), (60_000, 3)):
         for num_classes, training in ((None, False), (10, False), (None, True), (10, True)):
             keys, queries = torch.randn(rows + 256, 64, device=device).split(rows)
             targets = targets_for(rows, num_classes=num_classes).to(device)
             head = filled(keys, targets, num_classes=num_classes).train(training)
-            kind = f"{'classes' if num_classes else 'scalar'}, {'train' if training else 'eval'}()"
+            kind = f"{KINDS[num_classes is None]}, {'train' if training else 'eval'}()"
             yield ratio(
                 f"{kind}, backward, cdist + topk; 256 queries, {rows:,} × 64",
                 as_call(head, queries, True),
@@ -62,52 +69,128 @@ def against_cdist(device: str = "cpu") -> Iterator[Row]:
             )
 
 
+def on_a_small_bank() -> Iterator[Row]:
+    keys, queries = torch.randn(1256, 64).split(1000)
+    for num_classes in (10, None):
+        targets = targets_for(len(keys), num_classes=num_classes)
+        heads = (
+            filled(keys, targets, num_classes=num_classes),
+            peers.softmax_head(keys, targets, num_classes),
+        )
+        for backward in (False, True):
+            for count, goal in ((1, 1), (32, 1.5), (256, 2)):
+                kind = f"{KINDS[num_classes is None]}, {'backward' if backward else 'forward'}"
+                ours, peer = (as_call(head, queries[:count], backward) for head in heads)
+                yield ratio(f"{kind}, cdist + topk; {count} on 1,000 × 64", ours, peer, goal)
+
+
+def on_real_embeddings(folder: Path) -> Iterator[Row]:
+    """Each timed call takes other queries, since a peer that prunes is faster on some."""
+    train, test, _ = load_banking77(folder)
+    queries = test.inputs[torch.randperm(len(test.inputs))[:2048]]
+    copies = train.inputs.repeat(10, 1) + 0.01 * torch.randn(10 * len(train.inputs), 384)
+    for keys in (train.inputs, copies):
+        labels = train.targets.repeat(len(keys) // len(train.inputs))
+        heads = filled(keys, labels, num_classes=INTENTS), filled(keys, targets_for(len(keys)))
+        searches = [peers.faiss_search(keys, name) for name in ("Flat", peers.PANORAMA)]
+        for count, goal in ((1, 1), (8, 2), (256, 4)):
+            batches = queries.split(count)
+            calls = [in_turn(head, batches) for head in heads]
+            calls += [in_turn(search, [batch.numpy() for batch in batches]) for search in searches]
+            *own, flat, panorama = side_by_side(*calls)
+            peer = "faiss flat" if flat < panorama else "Panorama"
+            for kind, time in zip(KINDS, own, strict=True):
+                what = f"{kind}, {peer} search alone; {count} on {len(keys):,} × 384"
+                yield compared(what, time, min(flat, panorama), goal)
+
+
+def on_episodes() -> Iterator[Row]:
+    for num_classes in (5, None):
+        together, loop = (episodes(num_classes, looped) for looped in (False, True))
+        what = f"{KINDS[num_classes is None]}, 32 episodes of 75 queries on 100 × 512"
+        yield ratio(f"{what}, backward, a loop over `drcme`", together, loop, 2)
+
+
 def against_faiss() -> Iterator[Row]:
     for kind, goal in (("noise", 0.85), ("clusters", 2), ("trained", 2)):
         keys, queries = embeddings(kind, 200_256, 64).split(200_000)
         yield ratio(
             f"inference, faiss search alone; 256 queries, 200,000 × 64, {kind}",
             as_call(filled(keys, targets_for(len(keys))), queries, False),
-            peers.flat_search(queries, keys),
+            partial(peers.faiss_search(keys, "Flat"), queries.numpy()),
             goal,
             rounds=9,
         )
 
 
 def against_linear() -> Iterator[Row]:
-    for name, width in (("`train_mnist`'s encoder", 16), ("the study's full-MNIST encoder", 32)):
-        own, other = side_by_side(
-            training_step(width, False), training_step(width, True), rounds=21
-        )
-        met = "yes" if own <= 1.1 * other else "**no**"
-        what = f"training step, linear head; {name}"
-        yield what, f"{own:.2f}", f"{other:.2f}", f"{own / other - 1:+.1%}", "+10%", met
+    for name, width in (("`train_mnist`'s encoder", 16), ("one twice as wide", 32)):
+        steps = [training_step(width, route) for route in ("linear", "swap", "loss")]
+        other, *times = side_by_side(*steps, rounds=21)
+        for route, own, goal in zip(("the swap", "`head.loss`"), times, (0.05, 0.1), strict=True):
+            met = "yes" if own <= (1 + goal) * other else "**no**"
+            what = f"training step by {route}, linear head; {name}"
+            yield what, f"{own:.3g}", f"{other:.3g}", f"{own / other - 1:+.1%}", f"{goal:+.0%}", met
 
 
-def memory_growth(rows: int, training: bool = False) -> tuple[float, float]:
-    """Peak megabytes above the bank, and milliseconds, for 2,048 queries with backward (Linux)."""
+def peak_growth(set_up: str, call: str) -> tuple[float, float]:
+    """The rise in peak megabytes, and the milliseconds, of `call` on all of `queries` (Linux)."""
     megabytes, milliseconds = in_new_process(f"""
-        import re, time, torch, drcme_torch
+        import re, time, torch
+        from drcme_torch import DRCMELayer, drcme
         def resident(field):
             return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-        head = drcme_torch.DRCMELayer(64).train({training})
-        head.bank.add(torch.randn({rows}, 64), torch.randn({rows}))
-        queries = torch.randn(2048, 64, requires_grad=True)
-        head(queries[:1]).sum().backward()
+        {set_up}
+        everything, queries = queries, queries[:2]
+        {call}
+        queries = everything
         open("/proc/self/clear_refs", "w").write("5")  # Resets the peak.
         before, start = resident("VmRSS"), time.perf_counter()
-        head(queries).sum().backward()
+        {call}
         print((resident("VmHWM") - before) / 1024, 1e3 * (time.perf_counter() - start))
     """)
     return megabytes, milliseconds
 
 
+def memory_growth(rows: int, training: bool = False) -> tuple[float, float]:
+    """For 2,048 queries with backward, above the bank and its index."""
+    return peak_growth(
+        f"head = DRCMELayer(64).train({training}); "
+        "queries = torch.randn(2048, 64).requires_grad_(); "
+        f"head.bank.add(torch.randn({rows}, 64), torch.randn({rows}))",
+        "head(queries).sum().backward()",
+    )
+
+
 def memory() -> Iterator[Row]:
-    for training in (False, True):
-        megabytes, milliseconds = memory_growth(1_000_000, training)
-        what = f"{'train' if training else 'eval'}(), backward; 2,048 queries, 1,000,000 × 64"
-        met = "yes" if megabytes <= 600 else "**no**"
-        yield what, f"{milliseconds:.0f}", "", f"{megabytes:.0f} MB", "600 MB", met
+    wide = (
+        "head = DRCMELayer(64, num_classes=100_000).eval(); queries = torch.randn(1024, 64); "
+        "head.bank.add(torch.randn(200_000, 64), torch.arange(200_000) // 2)"
+    )
+    output = 1024 * 100_000 * 4 / 2**20
+    episode = (
+        "queries, keys = (torch.randn(32, *s, 512).requires_grad_() for s in ([75], [1, 100]))"
+    )
+    on_its_own = (
+        "n = len(queries); drcme(queries, keys[:n], torch.randn(n, 1, 100)).sum().backward()"
+    )
+    batch = "queries, y = torch.randn(16_384, 64).requires_grad_(), torch.arange(16_384) % 10"
+    loss = "DRCMELayer(64, num_classes={}).loss(queries, y[: len(queries)]).backward()"
+    for what, (megabytes, milliseconds), goal in (
+        ("eval(), backward; 2,048 queries, 1,000,000 × 64", memory_growth(1_000_000), 600),
+        ("train(), backward; 2,048 queries, 1,000,000 × 64", memory_growth(1_000_000, True), 600),
+        ("32 episodes of 75 queries on 100 × 512, backward", peak_growth(episode, on_its_own), 200),
+        ("`head.loss` on 16,384 rows, classes", peak_growth(batch, loss.format(10)), 1024),
+        ("`head.loss` on 16,384 rows, scalar", peak_growth(batch, loss.format(None)), 1024),
+        ("1,024 queries, 100,000 classes", peak_growth(wide, "head(queries)"), 2 * output),
+        (
+            "the same by `solve`, with three such outputs",
+            peak_growth(wide, "head.solve(queries)"),
+            6 * output,
+        ),
+    ):
+        met = "yes" if megabytes <= goal else "**no**"
+        yield what, f"{milliseconds:.0f}", "", f"{megabytes:.0f} MB", f"{goal:.0f} MB", met
 
 
 def start_up() -> Iterator[Row]:

@@ -1,17 +1,19 @@
 """What a user could write instead of the layer."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import cvxpy as cp
 import faiss
 import torch
 import torch.nn.functional as F
 from cvxpylayers.torch import CvxpyLayer
+from numpy import ndarray
 from torch import Tensor
 
-from .timing import Call
-
 Head = Callable[[Tensor], Tensor]
+PANORAMA = "PCA{width},FlatL2Panorama8"
 
 
 def softmax_head(keys: Tensor, targets: Tensor, num_classes: int | None = None) -> Head:
@@ -58,8 +60,9 @@ def cone_head(keys: Tensor, targets: Tensor, k: int, rho_ratio: float, rows: int
     return head
 
 
-def flat_search(queries: Tensor, keys: Tensor) -> Call:
-    """The search alone of faiss `IndexFlatL2`, for the N^(1/3) nearest rows."""
-    index, array = faiss.IndexFlatL2(keys.shape[1]), queries.numpy()
+def faiss_search(keys: Tensor, name: str) -> Callable[[ndarray], Any]:
+    """The search alone of an exact faiss index, for the N^(1/3) nearest rows."""
+    index = faiss.index_factory(keys.shape[1], name.format(width=keys.shape[1]))
+    index.train(keys.numpy())
     index.add(keys.numpy())
-    return lambda: index.search(array, round(len(keys) ** (1 / 3)))
+    return partial(index.search, k=round(len(keys) ** (1 / 3)))

@@ -1,11 +1,13 @@
 """Measure calls against each other, and whole processes."""
 
+import itertools
 import statistics
 import subprocess
 import sys
 import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +42,12 @@ def as_call(head: Callable[[Tensor], Tensor], queries: Tensor, backward: bool) -
         return torch.no_grad()(lambda: head(queries))
     queries = queries.clone().requires_grad_()
     return lambda: head(queries).square().sum().backward()
+
+
+def in_turn(call: Callable[[Any], object], batches: Sequence[Any]) -> Call:
+    """Each time on the next batch."""
+    upcoming = itertools.cycle(batches)
+    return lambda: call(next(upcoming))
 
 
 def in_new_process(script: str) -> list[float]:

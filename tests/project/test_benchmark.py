@@ -18,4 +18,7 @@ def test_the_cone_head_gives_the_layers_answers(shape):
 def test_the_searching_peers_find_the_nearest_rows():
     keys, labels = 100 * torch.randn(27, 4), torch.arange(27)
     assert torch.equal(peers.softmax_head(keys, labels, 27)(keys).argmax(1), labels)
-    assert peers.flat_search(keys, keys)()[1][:, 0].tolist() == labels.tolist()
+    keys = torch.randn(300, 16)
+    for name in ("Flat", peers.PANORAMA):
+        found = peers.faiss_search(keys, name)(keys.numpy())[1]
+        assert found.tolist() == torch.cdist(keys, keys).topk(7, largest=False).indices.tolist()

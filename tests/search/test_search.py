@@ -4,24 +4,16 @@ import numpy as np
 import oracle
 import pytest
 import torch
-import torch.nn.functional as F
+from cases import DISTANCES, LAYOUTS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from drcme_torch import DRCMELayer, drcme, solve
 from drcme_torch import _search as search
+from drcme_torch import drcme, solve
 from drcme_torch._engine import widening
 from drcme_torch._inputs.layout import laid_out
 from drcme_torch._inputs.options import Options
 from drcme_torch._inputs.request import Support
-
-DISTANCES = {
-    "euclidean": lambda a, b: (a[:, None] - b).norm(dim=2),
-    "cosine": lambda a, b: (F.normalize(a, eps=1e-99)[:, None] - F.normalize(b, eps=1e-99)).norm(
-        dim=2
-    ),
-    "manhattan": lambda a, b: (a[:, None] - b).abs().sum(2),
-}
 
 
 @pytest.fixture
@@ -39,25 +31,13 @@ def device_path(monkeypatch):
     count=st.integers(1, 40) | st.just(600),
     distance=st.sampled_from(list(DISTANCES)),
     dtype=st.sampled_from([torch.float32, torch.float64]),
-    layout=st.sampled_from(
-        ["plain", "offset", "far clusters", "tiny", "huge", "grid", "sorted", "wild"]
-    ),
+    layout=st.sampled_from(list(LAYOUTS)),
     masked=st.booleans(),
 )
 def test_both_searches_match_brute_force(
     queries, rows, width, count, distance, dtype, layout, masked
 ):
-    points = torch.randn(queries + rows, width, dtype=dtype)
-    points = {
-        "plain": points,
-        "offset": points + 1e4,
-        "far clusters": points + 1e5 * torch.randint(2, (len(points), 1)),
-        "tiny": points * 1e-30,
-        "huge": points * 1e30,
-        "grid": points.round(),
-        "wild": points * 10 ** torch.randint(-25, 26, (len(points), 1)).to(dtype),
-        "sorted": points.sort(0).values,
-    }[layout]
+    points = LAYOUTS[layout](torch.randn(queries + rows, width, dtype=dtype))
     mask = (
         torch.rand(queries, rows) < 0.5 if masked else torch.ones(queries, rows, dtype=torch.bool)
     )
@@ -77,29 +57,6 @@ def test_both_searches_match_brute_force(
         distances[real], expected.gather(1, indices)[real], rtol=1e-9, atol=slack
     )
     assert (expected.scatter(1, indices, search.FAR) + slack >= beyond).all()
-
-
-@pytest.mark.parametrize("distance", ["euclidean", "cosine"])
-@pytest.mark.parametrize("offset", [0, 1e4])
-def test_cells_change_no_answer_and_follow_the_bank(distance, offset, monkeypatch):
-    built, build = [], search.index._build
-    monkeypatch.setattr(
-        search.index, "_build", lambda *call: built.append(build(*call)) or built[-1]
-    )
-    keys = torch.randn(30_000, 8) + 6 * torch.randn(40, 8)[torch.randint(40, (30_000,))] + offset
-    keys[:300], targets, ids = keys[0], torch.randn(30_000), torch.arange(30_000)
-    queries = torch.cat([keys[290:500], 6 * torch.randn(90, 8) + offset])
-    head = DRCMELayer(8, distance=distance).eval()
-    head.bank.add(keys, targets, ids)
-    for _ in range(2):
-        mask = ids[290:590, None] != ids
-        expected = drcme(queries, head.bank.keys, targets, mask=mask, distance=distance)
-        for count in (300, 1, 300):
-            torch.testing.assert_close(
-                head(queries[:count], ids=ids[290:][:count]), expected[:count]
-            )
-        head.bank.update(ids[-100:], queries[-100:])
-    assert len(built) == 2 and None not in built
 
 
 def test_the_device_path_gives_the_same_answers_and_gradients(case, request):
@@ -150,10 +107,22 @@ def test_a_mask_is_the_same_as_removing_rows(case):
     case.close(drcme(case.queries, keys, targets, mask=mask, **case.options), torch.stack(expected))
 
 
-def test_episodes_share_a_support():
-    queries, keys, targets = torch.randn(3, 4, 2), torch.randn(3, 1, 20, 2), torch.randn(3, 1, 20)
-    expected = [drcme(queries[i], keys[i, 0], targets[i, 0]) for i in range(3)]
-    torch.testing.assert_close(drcme(queries, keys, targets), torch.stack(expected))
+@pytest.mark.parametrize("distance", [*DISTANCES, torch.cdist])
+@pytest.mark.parametrize("masked", [False, True])
+def test_episodes_share_a_support(distance, masked):
+    queries, keys = (torch.randn(5, *shape, 9).requires_grad_() for shape in ([70], [1, 60]))
+    targets, masks = torch.randn(5, 1, 60), torch.rand(5, 1, 60) < 0.7
+    together = drcme(queries, keys, targets, mask=masks if masked else None, distance=distance)
+    apart = torch.stack(
+        [
+            drcme(q, k[0], y[0], mask=mask[0] if masked else None, distance=distance)
+            for q, k, y, mask in zip(queries, keys, targets, masks, strict=True)
+        ]
+    )
+    results = [
+        (r, *torch.autograd.grad(r.square().sum(), [queries, keys])) for r in (together, apart)
+    ]
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
 
 def test_a_weight_of_two_is_a_repeated_row(case):

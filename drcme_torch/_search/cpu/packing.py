@@ -87,6 +87,11 @@ def _own_term(vector: ndarray, metric: int) -> float:
     return (1 - rounding) * float(total) if total < math.inf else math.nan
 
 
+@compiled
+def _median(a: float, b: float, c: float) -> float:
+    return max(min(a, b), min(max(a, b), c))
+
+
 @compiled_with_nan
 def load_queries(
     points: ndarray,
@@ -99,19 +104,22 @@ def load_queries(
 ) -> float:
     """Fill the panels, about a centre and at a scale under which float32 loses little."""
     centre, size = space.centre, len(cell) or len(keys)
-    sample, extent = range(0, size, size // 8 + 1), 1e-37
+    # Medians of three keys, so that a far one moves neither the centre nor the scale.
+    places = size // 6, size // 2, 5 * size // 6
+    if len(cell):
+        places = cell[places[0]], cell[places[1]], cell[places[2]]
+    u, v, w = keys[places[0]], keys[places[1]], keys[places[2]]
+    by_u, by_v, by_w = (
+        inverse_length(u, metric),
+        inverse_length(v, metric),
+        inverse_length(w, metric),
+    )
+    far_u = far_v = far_w = 1e-37
     for c in range(len(centre)):
-        centre[c] = 0
-    for measuring in (False, True):
-        for position in sample:
-            key = keys[cell[position] if len(cell) else position]
-            factor = inverse_length(key, metric)
-            if measuring:
-                for c in range(len(centre)):
-                    extent = max(extent, abs(key[c] * factor - centre[c]))
-            else:
-                for c in range(len(centre)):
-                    centre[c] += key[c] * factor / len(sample)
+        centre[c] = middle = _median(u[c] * by_u, v[c] * by_v, w[c] * by_w)
+        far_u, far_v = max(far_u, abs(u[c] * by_u - middle)), max(far_v, abs(v[c] * by_v - middle))
+        far_w = max(far_w, abs(w[c] * by_w - middle))
+    extent = _median(far_u, far_v, far_w)
     for lane in range(count):
         point = points[queries[space.active[lane]]]
         for c in range(len(centre)):

@@ -27,15 +27,44 @@ class ScannedDistances(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        points, keys, distances, indices = ctx.saved_tensors
-        to_keys = ctx.needs_input_grad[1]
-        grad_points = torch.zeros_like(points)
-        grad_keys = keys.new_zeros(keys.shape if to_keys else (0, 0))
-        arrays = (points, keys, ctx.metric, distances, indices, grad.contiguous())
-        # Queries share keys, so one thread alone writes the keys' gradient.
-        work = 0 if to_keys else grad.numel() * points.shape[1] // 4
-        launch(_pull, len(points), *arrays, grad_points, grad_keys, work=work)
-        return grad_points, grad_keys if to_keys else None, None, None, None
+        points, keys, distances, indices = (
+            tensor.numpy(force=True) for tensor in ctx.saved_tensors
+        )
+        to_keys, given = ctx.needs_input_grad[1], grad.contiguous().numpy()
+        by_points, by_keys = pulled(points, keys, ctx.metric, distances, indices, given, to_keys)
+        return by_points, by_keys if to_keys else None, None, None, None
+
+
+def pulled(
+    points: ndarray,
+    keys: ndarray,
+    metric: int,
+    distances: ndarray,
+    indices: ndarray,
+    grad: ndarray,
+    to_keys: bool,
+) -> tuple[Tensor, Tensor]:
+    """From the gradient in the distances to that in the points, and if asked, in the keys."""
+    by_points, by_keys = (
+        np.zeros(points.shape),
+        np.zeros(keys.shape if to_keys else (0, 0), keys.dtype),
+    )
+    # Queries share keys, so one thread alone writes the keys' gradient.
+    work = 0 if to_keys else grad.size * points.shape[1] // 6
+    launch(
+        _pull,
+        len(points),
+        points,
+        keys,
+        metric,
+        distances,
+        indices,
+        grad,
+        by_points,
+        by_keys,
+        work=work,
+    )
+    return torch.from_numpy(by_points), torch.from_numpy(by_keys)
 
 
 @compiled
@@ -54,7 +83,7 @@ def _pull(
     for q in range(start, stop):
         for j in range(indices.shape[1]):
             distance, row = distances[q, j], indices[q, j]
-            if distance == 0 or distance == FAR:
+            if distance == 0 or distance == FAR or grad[q, j] == 0:
                 continue
             if metric == MANHATTAN:
                 for c in range(points.shape[1]):

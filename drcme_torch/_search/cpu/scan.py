@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor
 
 from ..._runtime.kernels import compiled, compiled_with_nan, launch
 from . import heap
@@ -39,7 +38,10 @@ class Exclusions(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """Cell c holds rows[starts[c]:starts[c + 1]], all within radii[c] of centres[c]."""
+    """Cell c holds rows[starts[c]:starts[c + 1]], all within radii[c] of centres[c].
+
+    Without radii they are separate supports, and each query searches its own alone.
+    """
 
     rows: ndarray = np.empty(0, np.int64)
     starts: ndarray = np.empty(0, np.int64)
@@ -65,54 +67,72 @@ class _Visit(NamedTuple):
     guess: bool
 
 
+NO_EXCLUSIONS, NO_CELLS = Exclusions(), Cells()
+
+
 def scan(
-    points: Tensor,
-    keys: Tensor,
+    points: ndarray,
+    keys: ndarray,
     wanted: int,
     metric: int,
-    exclusions: Exclusions | None = None,
-    cells: Cells | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Sorted distances and indices of the `wanted` nearest keys."""
-    (queries, width), rows, threads = points.shape, len(keys), torch.get_num_threads()
+    exclusions: Exclusions = NO_EXCLUSIONS,
+    cells: Cells = NO_CELLS,
+    homes: ndarray | None = None,
+) -> tuple[ndarray, ndarray]:
+    """Sorted distances and indices of the `wanted` nearest keys. `homes` are the queries' cells."""
+    (queries, width), threads = points.shape, torch.get_num_threads()
+    rows = len(keys) if homes is None else len(keys) // (len(cells.starts) - 1)
     # A few queries cannot keep the threads busy, so the threads share out the keys instead.
     few = queries <= LANES * threads and rows > 100 * wanted * threads
-    parts = threads if few and cells is None else 1
+    parts = threads if few and cells is NO_CELLS else 1
     block = min(BLOCK, math.ceil(queries * parts / threads))
-    tasks = math.ceil(queries / block) * parts
-    if cells is None:
-        homes, order = np.empty(0, np.int64), np.arange(queries)
-    else:  # Queries that start in the same cell go together.
-        homes = scan(points, torch.from_numpy(cells.centres), 1, EUCLIDEAN)[1].numpy()[:, 0]
-        order = homes.argsort()
+    if len(cells.radii):
+        homes = scan(points, cells.centres, 1, EUCLIDEAN)[1][:, 0]
+    # Queries that start in the same cell go together.
+    order = np.arange(queries) if homes is None else homes.argsort()
     distances = np.empty((queries, parts, wanted))
     indices = np.empty((queries, parts, wanted), np.int64)
-    arrays = keys.detach().numpy()
     launch(
         _scan,
-        tasks,
-        points,
-        arrays,
-        metric,
-        exclusions or Exclusions(),
-        cells or Cells(),
-        homes,
-        order,
-        block,
-        distances,
-        indices,
+        math.ceil(queries / block) * parts,
+        *(points, keys, metric, exclusions, cells, order[:0] if homes is None else homes),
+        *(order, block, distances, indices),
         work=queries * wanted * 50 + max(queries, LANES) * rows * width // LANES,
-        scratch=lambda: new_space(block, width, wanted, arrays.dtype),
+        scratch=lambda: new_space(block, width, wanted, keys.dtype),
     )
-    found = torch.from_numpy(distances).flatten(1), torch.from_numpy(indices).flatten(1)
+    return merged(distances, indices)
+
+
+def merged(distances: ndarray, indices: ndarray) -> tuple[ndarray, ndarray]:
+    """From the (Q, parts, M) nearest rows of each part of the keys to the (Q, M) nearest of all."""
+    queries, parts, wanted = distances.shape
+    distances, indices = distances.reshape(queries, -1), indices.reshape(queries, -1)
     if parts == 1:
-        return found
-    best, positions = found[0].topk(wanted, largest=False)
-    return best, found[1].gather(1, positions)
+        return distances, indices
+    best = np.arange(queries)[:, None], distances.argsort(kind="stable")[:, :wanted]
+    return distances[best], indices[best]
 
 
 @compiled
-def _square(point: ndarray, key: ndarray, factor: float, metric: int) -> float:
+def allows(exclusions: Exclusions, q: int, row: int) -> bool:
+    mask, key_tags, query_tags = exclusions
+    # A mask covers one support, and rows count through all of them.
+    if len(mask) and not mask[min(q, len(mask) - 1), row % mask.shape[1]]:
+        return False
+    return not len(key_tags) or key_tags[row] != query_tags[q]
+
+
+@compiled
+def scattering_stride(count: int) -> int:
+    """A step that scatters the visits to this many places, or sorted keys would all be kept."""
+    stride = int(0.618 * count) + 1
+    while math.gcd(stride, count) > 1:
+        stride += 1
+    return stride
+
+
+@compiled
+def square_between(point: ndarray, key: ndarray, factor: float, metric: int) -> float:
     total = 0.0
     if metric == MANHATTAN:
         for c in range(len(key)):
@@ -147,7 +167,10 @@ def _scan(
             heap.clear(space.squares[j], space.found[j])
         # Without cells, the first visit may guess a cutoff, and the second mends wrong guesses.
         # With cells, a query's own comes first, so that its heap can rule out most of the others.
-        for visit in range(2 * max(1, len(cells.radii))):
+        visits = range(2 * max(1, len(cells.radii)))
+        if len(homes) and not len(cells.radii):
+            visits = range(homes[queries[0]], homes[queries[-1]] + 1)
+        for visit in visits:
             rows, count = cells.rows, 0
             for j, q in enumerate(queries):
                 if len(rows):
@@ -159,7 +182,7 @@ def _scan(
                 space.active[count], space.cutoffs[j] = j, space.squares[j, 0]
                 count += due
             if len(rows):
-                cell = visit % len(cells.radii)
+                cell = visit % (len(cells.starts) - 1)
                 rows = rows[cells.starts[cell] : cells.starts[cell + 1]]
             guess = not visit and not len(rows) and wanted <= min(heap.SHORT_LIST, len(keys) // 4)
             guess = guess and len(keys) < 100 * wanted  # Beyond, mending might cost more.
@@ -172,27 +195,24 @@ def _scan(
 @compiled
 def _is_due(point: ndarray, home: int, worst: float, cells: Cells, visit: int) -> bool:
     cell = visit - len(cells.radii)
-    if cell < 0 or cell == home:
+    if cell < 0 or cell == home or not len(cells.radii):
         return visit == home
     reach = (math.sqrt(worst) + cells.radii[cell]) * (1 + 1e-9)
-    return _square(point, cells.centres[cell], 1.0, EUCLIDEAN) <= reach * reach
+    return square_between(point, cells.centres[cell], 1.0, EUCLIDEAN) <= reach * reach
 
 
 @compiled_with_nan
 def _sweep(inputs: _Inputs, plan: _Visit, space: Space) -> None:
     """Offer this thread's part of a cell's rows, or of all rows, to the active queries."""
-    points, keys, metric, (mask, key_tags, query_tags) = inputs
+    points, keys, metric, exclusions = inputs
     queries, count, cell, part, parts, guess = plan
     panels, limits, query_norms, active, tile, norms, factors, rows, marks = space[:9]
     squares, found, cutoffs = space.squares, space.found, space.cutoffs
     wanted, size = squares.shape[1] - SLOTS, len(cell) or len(keys)
     scale = load_queries(points, keys, metric, queries, count, cell, space)
 
-    # Tiles are visited in a scattered order, or sorted keys would all pass through the heap.
     tiles = (size + TILE - 1) // TILE
-    stride = int(0.618 * tiles) + 1
-    while math.gcd(stride, tiles) > 1:
-        stride += 1
+    stride = scattering_stride(tiles)
     for visit in range(part, tiles, parts):
         top, upcoming = visit * stride % tiles * TILE, (visit + parts) * stride % tiles * TILE
         height = min(TILE, size - top)
@@ -225,11 +245,9 @@ def _sweep(inputs: _Inputs, plan: _Visit, space: Space) -> None:
                         bits &= bits - 1
                         j = active[lane]
                         q = queries[j]
-                        if len(mask) and not mask[min(q, len(mask) - 1), row]:
+                        if not allows(exclusions, q, row):
                             continue
-                        if len(key_tags) and key_tags[row] == query_tags[q]:
-                            continue
-                        square = _square(points[q], keys[row], factors[i], metric)
+                        square = square_between(points[q], keys[row], factors[i], metric)
                         heap.offer(squares[j], found[j], square, row)
                         cutoffs[j] = min(cutoffs[j], squares[j, cutoff_slot])
                         limits[lane] = limit_for(cutoffs[j], scale, query_norms[lane], metric)

@@ -19,13 +19,21 @@ ROWS = 6
 VECTORS = 4 if HAS_AVX512 else 1
 CACHE_LINE = 64
 
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_INDEX = ir.IntType(64)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+INDEX = ir.IntType(64)
 
 
-def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, _INDEX(0))
+def broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, INDEX(0))
     return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
+
+
+def call(builder: Any, name: str, *operands: Any) -> Any:
+    """An LLVM intrinsic whose result has the type of its first operand."""
+    kind = ir.FunctionType(operands[0].type, [operand.type for operand in operands])
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), operands
+    )
 
 
 @intrinsic(prefer_literal=True)
@@ -55,47 +63,40 @@ def mark_close(
         )
         width, stride = cgutils.unpack_tuple(builder, panel.shape)
 
-        def call(name: str, *operands: Any) -> Any:
-            kind = ir.FunctionType(_FLOATS, [_FLOATS] * len(operands))
-            name = f"llvm.{name}.v{LANES}f32"
-            return builder.call(
-                cgutils.get_or_insert_function(builder.module, kind, name), operands
-            )
-
         def accumulate(key: Any, query: Any, total: Any) -> Any:
             if absolute.literal_value:
-                return builder.fadd(total, call("fabs", builder.fsub(key, query)))
-            return call("fmuladd", key, query, total)
+                return builder.fadd(total, call(builder, "fabs.v16f32", builder.fsub(key, query)))
+            return call(builder, "fmuladd.v16f32", key, query, total)
 
         def load_vectors(start: Any) -> list[Any]:
-            pointer = builder.bitcast(start, _FLOATS.as_pointer())
-            return [builder.load(builder.gep(pointer, [_INDEX(v)]), align=4) for v in range(count)]
+            pointer = builder.bitcast(start, FLOATS.as_pointer())
+            return [builder.load(builder.gep(pointer, [INDEX(v)]), align=4) for v in range(count)]
 
-        def broadcast(array: Any, offset: Any) -> Any:
-            return _broadcast(builder, builder.load(builder.gep(array.data, [offset])), LANES)
+        def spread(array: Any, offset: Any) -> Any:
+            return broadcast(builder, builder.load(builder.gep(array.data, [offset])), LANES)
 
         sums = [
-            [cgutils.alloca_once_value(builder, broadcast(norms, _INDEX(i))) for _ in range(count)]
+            [cgutils.alloca_once_value(builder, spread(norms, INDEX(i))) for _ in range(count)]
             for i in range(ROWS)
         ]
         with cgutils.for_range(builder, width) as loop:
             queries = load_vectors(builder.gep(panel.data, [builder.mul(loop.index, stride)]))
             for i, row in enumerate(sums):
-                key = broadcast(tile, builder.add(builder.mul(_INDEX(i), width), loop.index))
+                key = spread(tile, builder.add(builder.mul(INDEX(i), width), loop.index))
                 for query, total in zip(queries, row, strict=True):
                     builder.store(accumulate(key, query, builder.load(total)), total)
 
         bounds = load_vectors(limits.data)
-        any_bits = _INDEX(0)
+        any_bits = INDEX(0)
         for i, row in enumerate(sums):
-            bits = _INDEX(0)
+            bits = INDEX(0)
             for v, (bound, total) in enumerate(zip(bounds, row, strict=True)):
                 close = builder.fcmp_unordered("<=", builder.load(total), bound)
-                lanes = builder.zext(builder.bitcast(close, ir.IntType(LANES)), _INDEX)
-                bits = builder.or_(bits, builder.shl(lanes, _INDEX(v * LANES)))
-            builder.store(bits, builder.gep(marks.data, [_INDEX(i)]))
+                lanes = builder.zext(builder.bitcast(close, ir.IntType(LANES)), INDEX)
+                bits = builder.or_(bits, builder.shl(lanes, INDEX(v * LANES)))
+            builder.store(bits, builder.gep(marks.data, [INDEX(i)]))
             any_bits = builder.or_(any_bits, bits)
-        return builder.icmp_unsigned("!=", any_bits, _INDEX(0))
+        return builder.icmp_unsigned("!=", any_bits, INDEX(0))
 
     return types.boolean(panel, limits, tile, norms, marks, vectors, absolute), generate
 
@@ -111,13 +112,13 @@ def shift_in(typing: Any, squares: Any, rows: Any, size: Any, square: Any, row: 
         columns = [
             context.make_array(signature.args[i])(context, builder, arguments[i]) for i in (0, 1)
         ]
-        new = [_broadcast(builder, value, SLOTS) for value in arguments[3:]]
-        with cgutils.for_range_slice(builder, _INDEX(0), arguments[2], _INDEX(SLOTS)) as (slot, _):
+        new = [broadcast(builder, value, SLOTS) for value in arguments[3:]]
+        with cgutils.for_range_slice(builder, INDEX(0), arguments[2], INDEX(SLOTS)) as (slot, _):
             masks = None
             for column, value in zip(columns, new, strict=True):
                 here, after = (
                     builder.bitcast(builder.gep(column.data, [index]), value.type.as_pointer())
-                    for index in (slot, builder.add(slot, _INDEX(1)))
+                    for index in (slot, builder.add(slot, INDEX(1)))
                 )
                 own, following = builder.load(here, align=8), builder.load(after, align=8)
                 masks = masks or [builder.fcmp_ordered(">", old, value) for old in (own, following)]
@@ -139,7 +140,7 @@ def prefetch(typing: Any, row: Any) -> Any:
             builder.bitcast(array.data, cgutils.voidptr_t),
             builder.mul(array.nitems, array.itemsize),
         )
-        with cgutils.for_range_slice(builder, _INDEX(0), size, _INDEX(CACHE_LINE)) as (offset, _):
+        with cgutils.for_range_slice(builder, INDEX(0), size, INDEX(CACHE_LINE)) as (offset, _):
             builder.call(fetch, [builder.gep(start, [offset]), flag(0), flag(2), flag(1)])
 
     return types.void(row), generate

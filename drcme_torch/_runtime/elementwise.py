@@ -1,0 +1,54 @@
+"""Operations that mean the same on tensors and on a kernel's numbers.
+
+A formula that is written with these and arithmetic, and marked `@register_jitable`, serves both.
+"""
+
+from typing import Any
+
+from numba.extending import overload
+from torch import Tensor
+
+
+def minimum(a: Tensor, b: Tensor) -> Tensor:
+    return a.minimum(b)
+
+
+def relu(a: Tensor) -> Tensor:
+    return a.relu()
+
+
+def where(condition: Tensor, a: Tensor, b: float) -> Tensor:
+    return a.where(condition, b)
+
+
+def power(a: Tensor, exponent: float) -> Tensor:
+    return a**exponent
+
+
+@overload(minimum)
+def _minimum(a, b) -> Any:  # type: ignore[no-untyped-def]
+    return lambda a, b: min(a, b)
+
+
+@overload(relu)
+def _relu(a) -> Any:  # type: ignore[no-untyped-def]
+    return lambda a: max(a, 0.0)
+
+
+@overload(where)
+def _where(condition, a, b) -> Any:  # type: ignore[no-untyped-def]
+    return lambda condition, a, b: a if condition else b
+
+
+@overload(power)
+def _power(a, exponent) -> Any:  # type: ignore[no-untyped-def]
+    # The usual decays need no logarithm.
+    return lambda a, exponent: (
+        a * a
+        if exponent == 2
+        else a
+        if exponent == 1
+        else (a * a) ** 2
+        if exponent == 4
+        else a**exponent
+    )

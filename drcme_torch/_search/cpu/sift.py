@@ -1,0 +1,207 @@
+"""Exact search on the CPU that reads the keys' 8-bit codes, and few of the keys themselves.
+
+Each query lists the rows whose lower bound is within its limit. When the list fills, the limit
+falls to an upper bound that enough rows stay within. Only the rows left at the end are measured.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from ..._runtime.kernels import compiled, launch
+from . import heap
+from .codes import UNBOUNDED, Codes, encode
+from .packing import inverse_length
+from .scan import Exclusions, allows, merged, scattering_stride, square_between
+from .simd import LANES, SLOTS, prefetch
+from .simd_codes import (
+    ERROR,
+    GROUP,
+    LIMIT,
+    LOWER,
+    OFFSET,
+    ROW,
+    SCALE,
+    SQUARE,
+    TILE,
+    UPPER,
+    count_within,
+    keep_within,
+    shortlist,
+)
+
+BLOCK = 64  # Queries that share one pass over the codes,
+TOGETHER = 4  # and one load of them.
+STRETCH = 2**15  # Bytes of codes that are read in order, which lets the processor fetch ahead.
+NO_LIMIT = 10 * UNBOUNDED
+
+
+class _Inputs(NamedTuple):
+    points: ndarray
+    keys: ndarray
+    first: int  # The place of the first key among the codes.
+    metric: int
+    unit: float
+    exclusions: Exclusions
+
+
+def sift(
+    points: ndarray, keys: ndarray, first: int, wanted: int, exclusions: Exclusions, codes: Codes
+) -> tuple[ndarray, ndarray, ndarray]:
+    """Sorted distances and indices of the `wanted` nearest keys, and how many were measured."""
+    queries, threads = len(points), torch.get_num_threads()
+    work = (queries + TOGETHER) * keys.size // 64 + queries * wanted * 100
+    # A few queries would each read all the codes, so the threads share out the codes instead.
+    parts = threads if queries <= TOGETHER * threads and keys.size > 2**22 else 1
+    block = min(BLOCK, TOGETHER * math.ceil(queries * parts / threads / TOGETHER), queries)
+    distances, indices = (
+        np.empty((queries, parts, wanted)),
+        np.empty((queries, parts, wanted), np.int64),
+    )
+    tasks, room = math.ceil(queries / block) * parts, max(4 * wanted, 2 * TILE) + TILE + LANES
+    measured = np.zeros(tasks, np.int64)
+
+    def scratch() -> tuple[ndarray, ...]:
+        return (
+            np.zeros((block, codes.codes.shape[1] * GROUP), np.int8),
+            np.empty((block, 5), np.float32),
+            np.empty((block, 3, room), np.float32),
+            np.empty(block, np.int64),
+            np.empty((block, wanted + SLOTS)),
+            np.empty((block, wanted + SLOTS), np.int64),
+        )
+
+    inputs = points, keys, first, codes.metric, codes.unit, *exclusions
+    arrays = codes.centre, codes.codes, codes.fields, distances, indices, measured
+    launch(_sift, tasks, *inputs, *arrays, work=work, scratch=scratch)
+    return *merged(distances, indices), measured
+
+
+@compiled
+def _sift(
+    start: int,
+    stop: int,
+    points: ndarray,
+    keys: ndarray,
+    first: int,
+    metric: int,
+    unit: float,
+    mask: ndarray,
+    key_tags: ndarray,
+    query_tags: ndarray,
+    centre: ndarray,
+    codes: ndarray,
+    fields: ndarray,
+    distances: ndarray,
+    indices: ndarray,
+    measured: ndarray,
+    space: tuple[ndarray, ...],
+) -> None:
+    inputs = _Inputs(points, keys, first, metric, unit, Exclusions(mask, key_tags, query_tags))
+    own_codes, own, lists, lengths, squares, found = space
+    parts, wanted = distances.shape[1:]
+    block, full = len(own), lists.shape[2] - TILE - LANES
+    end, run = first + len(keys), max(1, STRETCH // codes[0].size)
+    lowest, past = first // TILE, (end + TILE - 1) // TILE
+    stretches = (past - lowest + run - 1) // run
+    stride = scattering_stride(stretches)
+    for task in range(start, stop):
+        part, top = task % parts, task // parts * block
+        count = min(block, len(points) - top)
+        for j in range(count):
+            scale, square, error = encode(points[top + j], 1.0, centre, unit, own_codes[j])
+            total = 0
+            for byte in own_codes[j]:
+                total += byte
+            own[j, SCALE], own[j, SQUARE], own[j, ERROR] = -2 * scale, square, error
+            own[j, OFFSET], own[j, LIMIT], lengths[j] = 128 * total, NO_LIMIT, 0
+            heap.clear(squares[j], found[j])
+        for visit in range(part, stretches, parts):
+            begin = lowest + visit * stride % stretches * run
+            for tile in range(begin, min(begin + run, past)):
+                grouped = count - count % TOGETHER
+                for j in range(0, grouped, TOGETHER):
+                    shortlist(
+                        codes,
+                        fields,
+                        own_codes,
+                        own,
+                        lists,
+                        lengths,
+                        (tile, j, first, end),
+                        TOGETHER,
+                    )
+                for j in range(grouped, count):
+                    shortlist(
+                        codes, fields, own_codes, own, lists, lengths, (tile, j, first, end), 1
+                    )
+                for j in range(count):
+                    if lengths[j] < full:
+                        continue
+                    q, entries = top + j, lists[j]
+                    lengths[j] = _narrow(inputs, q, entries, lengths[j], own[j], wanted)
+                    if 4 * lengths[j] > 3 * full:  # The bounds cannot tell these rows apart.
+                        measured[task] += lengths[j]
+                        _measure(inputs, q, entries, lengths[j], own[j], squares[j], found[j])
+                        lengths[j] = 0
+        for j in range(count):
+            length = _narrow(inputs, top + j, lists[j], lengths[j], own[j], wanted)
+            measured[task] += length
+            _measure(inputs, top + j, lists[j], length, own[j], squares[j], found[j])
+            heap.unload(squares[j], found[j], distances[top + j, part], indices[top + j, part])
+
+
+@compiled
+def _narrow(
+    inputs: _Inputs, q: int, entries: ndarray, length: int, own: ndarray, wanted: int
+) -> int:
+    """Lower a query's limit as far as its list allows, and drop the rows beyond; the new length."""
+    exclusions, rows = inputs.exclusions, entries[ROW].view(np.int32)
+    if len(exclusions.mask) or len(exclusions.key_tags):
+        for i in range(length):
+            if not allows(exclusions, q, rows[i] - inputs.first):
+                entries[LOWER, i] = entries[UPPER, i] = 2 * NO_LIMIT
+    # Positive floats are ordered as their bits are, and halving the bits' range ignores far rows.
+    high = np.float32(min(own[LIMIT], UNBOUNDED / 2)).view(np.int32)
+    bits, usable = (
+        entries[UPPER].view(np.int32),
+        count_within(entries, length, np.int32(high).view(np.float32)),
+    )
+    if usable >= wanted:
+        least, most = np.int32(high), np.int32(0)
+        for i in range(length):
+            least, most = min(least, bits[i]), max(most, bits[i])
+        low, high = np.int32(least - 1), min(high, most)
+        while usable > wanted + 1 and high - low > 2**12:
+            middle = np.int32(low + (high - low) // 2)
+            within = count_within(entries, length, middle.view(np.float32))
+            low, high, usable = (
+                (low, middle, within) if within >= wanted else (middle, high, usable)
+            )
+        own[LIMIT] = np.int32(high).view(np.float32)
+    return keep_within(entries, length, own[LIMIT])
+
+
+@compiled
+def _measure(
+    inputs: _Inputs,
+    q: int,
+    entries: ndarray,
+    length: int,
+    own: ndarray,
+    squares: ndarray,
+    found: ndarray,
+) -> None:
+    """Offer the listed rows to the query's heap, at their exact distances."""
+    keys, rows = inputs.keys, entries[ROW].view(np.int32)
+    for i in range(length):
+        row = rows[i] - inputs.first
+        prefetch(keys[rows[min(i + 2, length - 1)] - inputs.first])
+        factor = inverse_length(keys[row], inputs.metric)
+        heap.offer(
+            squares, found, square_between(inputs.points[q], keys[row], factor, inputs.metric), row
+        )
+    own[LIMIT] = min(own[LIMIT], math.sqrt(squares[0]) / inputs.unit * (1 + 1e-6))

@@ -1,0 +1,196 @@
+"""The inner loops of the search over 8-bit codes, in AVX-512 with its byte products (VNNI)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .simd import FLOATS, INDEX, LANES, broadcast, call
+
+VECTORS = 4
+TILE = LANES * VECTORS  # The rows whose codes are interleaved,
+GROUP = 4  # this many coordinates at a time.
+# The fields of a coded vector, and of a list of candidates.
+SCALE, SQUARE, ERROR, OFFSET, LIMIT = range(5)
+LOWER, UPPER, ROW = range(3)
+
+_INT = ir.IntType(32)
+_INTS = ir.VectorType(_INT, LANES)
+
+
+def _arrays(context: Any, builder: Any, signature: Any, arguments: Any, count: int) -> list[Any]:
+    pairs = zip(signature.args[:count], arguments, strict=False)
+    return [context.make_array(kind)(context, builder, value) for kind, value in pairs]
+
+
+def _at(builder: Any, array: Any, *indices: Any) -> Any:
+    """The address of an entry of a contiguous array, given its leading indices."""
+    offset = INDEX(0)
+    for index, stride in zip(indices, cgutils.unpack_tuple(builder, array.strides), strict=False):
+        offset = builder.add(
+            offset, builder.mul(INDEX(index) if isinstance(index, int) else index, stride)
+        )
+    return builder.gep(builder.bitcast(array.data, cgutils.voidptr_t), [offset])
+
+
+def _load(builder: Any, address: Any, kind: Any, step: Any = None) -> Any:
+    pointer = builder.bitcast(address, kind.as_pointer())
+    return builder.load(pointer if step is None else builder.gep(pointer, [step]), align=4)
+
+
+def _append(builder: Any, ends: Sequence[Any], values: Sequence[Any], mask: Any) -> Any:
+    """Store the lanes that the mask picks at these addresses, with no branch; their number."""
+    for end, value in zip(ends, values, strict=True):
+        value = builder.bitcast(value, _INTS)
+        picked = call(builder, "x86.avx512.mask.compress.v16i32", value, value, mask)
+        builder.store(picked, builder.bitcast(end, _INTS.as_pointer()), align=4)
+    return builder.zext(builder.ctpop(builder.bitcast(mask, ir.IntType(LANES))), INDEX)
+
+
+def _lanes_from(builder: Any, first: Any) -> Any:
+    return builder.add(
+        broadcast(builder, builder.trunc(first, _INT), LANES), _INTS(list(range(LANES)))
+    )
+
+
+def _below(builder: Any, lanes: Any, end: Any) -> Any:
+    return builder.icmp_signed("<", lanes, broadcast(builder, builder.trunc(end, _INT), LANES))
+
+
+@intrinsic(prefer_literal=True)
+def shortlist(
+    typing: Any,
+    codes: Any,
+    fields: Any,
+    query_codes: Any,
+    query_fields: Any,
+    lists: Any,
+    lengths: Any,
+    place: Any,
+    count: Any,
+) -> Any:
+    """Bound the distances from `count` queries to a tile's rows, and list those within the limit.
+
+    `place` is the tile, the first query, and the first and the end of the rows in use.
+    """
+    if not isinstance(count, types.Literal):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        codes, fields, query_codes, query_fields, lists, lengths = _arrays(
+            context, builder, signature, arguments, 6
+        )
+        tile, first, start, stop = cgutils.unpack_tuple(builder, arguments[6])
+        queries = [builder.add(first, INDEX(j)) for j in range(count.literal_value)]
+        sums = [
+            [cgutils.alloca_once_value(builder, _INTS(None)) for _ in range(VECTORS)]
+            for _ in queries
+        ]
+        with cgutils.for_range(builder, cgutils.unpack_tuple(builder, codes.shape)[1]) as loop:
+            group = _at(builder, codes, tile, loop.index)
+            keys = [_load(builder, group, _INTS, INDEX(v)) for v in range(VECTORS)]
+            for query, totals in zip(queries, sums, strict=True):
+                own = broadcast(
+                    builder,
+                    _load(builder, _at(builder, query_codes, query), _INT, loop.index),
+                    LANES,
+                )
+                for key, total in zip(keys, totals, strict=True):
+                    builder.store(
+                        call(builder, "x86.avx512.vpdpbusd.512", builder.load(total), key, own),
+                        total,
+                    )
+
+        rows = [
+            _lanes_from(builder, builder.add(builder.mul(tile, INDEX(TILE)), INDEX(v * LANES)))
+            for v in range(VECTORS)
+        ]
+        used = [builder.xor(_below(builder, r, stop), _below(builder, r, start)) for r in rows]
+        for query, totals in zip(queries, sums, strict=True):
+            scale, square, error, offset, limit = (
+                broadcast(
+                    builder,
+                    _load(builder, _at(builder, query_fields, query, field), ir.FloatType()),
+                    LANES,
+                )
+                for field in range(5)
+            )
+            length_at = builder.gep(lengths.data, [query])
+            length = builder.load(length_at)
+            for v, total in enumerate(totals):
+                key = [
+                    _load(builder, _at(builder, fields, tile, field), FLOATS, INDEX(v))
+                    for field in range(3)
+                ]
+                product = builder.sitofp(
+                    builder.sub(builder.load(total), builder.fptosi(offset, _INTS)), FLOATS
+                )
+                operands = (
+                    builder.fmul(product, scale),
+                    key[SCALE],
+                    builder.fadd(square, key[SQUARE]),
+                )
+                squared = call(builder, "fabs.v16f32", call(builder, "fmuladd.v16f32", *operands))
+                distance, slack = (
+                    call(builder, "sqrt.v16f32", squared),
+                    builder.fadd(error, key[ERROR]),
+                )
+                lower, upper = builder.fsub(distance, slack), builder.fadd(distance, slack)
+                mask = builder.and_(builder.fcmp_ordered("<=", lower, limit), used[v])
+                ends = [_at(builder, lists, query, field, length) for field in range(3)]
+                length = builder.add(length, _append(builder, ends, (lower, upper, rows[v]), mask))
+            builder.store(length, length_at)
+
+    return types.void(
+        codes, fields, query_codes, query_fields, lists, lengths, place, count
+    ), generate
+
+
+@intrinsic
+def keep_within(typing: Any, entries: Any, length: Any, limit: Any) -> Any:
+    """Drop a list's candidates whose lower bound is above the limit; its new length."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (entries,), length = _arrays(context, builder, signature, arguments, 1), arguments[1]
+        limit, kept = (
+            broadcast(builder, arguments[2], LANES),
+            cgutils.alloca_once_value(builder, INDEX(0)),
+        )
+        with cgutils.for_range_slice(builder, INDEX(0), length, INDEX(LANES)) as (first, _):
+            values = [
+                _load(builder, _at(builder, entries, field, first), FLOATS) for field in range(3)
+            ]
+            mask = builder.fcmp_ordered("<=", values[LOWER], limit)
+            mask = builder.and_(mask, _below(builder, _lanes_from(builder, first), length))
+            ends = [_at(builder, entries, field, builder.load(kept)) for field in range(3)]
+            builder.store(
+                builder.add(builder.load(kept), _append(builder, ends, values, mask)), kept
+            )
+        return builder.load(kept)
+
+    return types.int64(entries, types.int64, types.float32), generate
+
+
+@intrinsic
+def count_within(typing: Any, entries: Any, length: Any, limit: Any) -> Any:
+    """How many of a list's candidates have an upper bound within the limit."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (entries,), length = _arrays(context, builder, signature, arguments, 1), arguments[1]
+        limit, count = (
+            broadcast(builder, arguments[2], LANES),
+            cgutils.alloca_once_value(builder, INDEX(0)),
+        )
+        with cgutils.for_range_slice(builder, INDEX(0), length, INDEX(LANES)) as (first, _):
+            mask = builder.fcmp_ordered(
+                "<=", _load(builder, _at(builder, entries, UPPER, first), FLOATS), limit
+            )
+            mask = builder.and_(mask, _below(builder, _lanes_from(builder, first), length))
+            found = builder.zext(builder.ctpop(builder.bitcast(mask, ir.IntType(LANES))), INDEX)
+            builder.store(builder.add(builder.load(count), found), count)
+        return builder.load(count)
+
+    return types.int64(entries, types.int64, types.float32), generate

@@ -1,0 +1,93 @@
+"""The fused kernels against the general path, which the oracle checks."""
+
+import pytest
+import torch
+
+from drcme_torch import DRCMELayer, drcme
+from drcme_torch._engine import entry
+
+KINDS = [{}, {"quantile": 0.3}, {"quantile": [0.8]}, {"num_classes": 3}, {"num_classes": 900}]
+RULES = [
+    {},
+    {"distance": "cosine"},
+    {"distance": "manhattan", "decay": 1},
+    {"decay": 4, "k": 30, "target_radius": 3.0},
+    {"decay": 1.5, "k": 8, "rho_spacing": 0.3},
+    {"decay": 2, "rho_spacing": 0},
+]
+
+
+def data_for(kind, rows, width):
+    keys, classes = torch.randn(rows, width), kind.get("num_classes")
+    return keys, torch.randint(classes, (rows,)) if classes else torch.randn(rows) ** 3
+
+
+def with_gradient(call, queries):
+    queries = queries.clone().requires_grad_()
+    output = call(queries)
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+    return output, *torch.autograd.grad((weights * output).sum(), queries)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("rule", RULES, ids=str)
+@pytest.mark.parametrize(("rows", "width"), [(33, 3), (1500, 20)])
+def test_answers_and_gradients_are_those_of_the_general_path(kind, rule, rows, width, monkeypatch):
+    (keys, targets), queries = data_for(kind, rows, width), torch.randn(3, 70, width)
+    expected = with_gradient(lambda q: drcme(q, keys, targets, **kind, **rule), queries)
+    head = DRCMELayer(width, **kind, **rule)
+    head.bank.add(keys, targets)
+    monkeypatch.delattr(entry, "widen")
+    for training in (False, True):
+        found = with_gradient(head.train(training), queries)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("rows", [1, 2, 5, 300])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_ties_tiny_banks_and_other_layouts_change_nothing(kind, rows, dtype):
+    keys, targets = (column.round() for column in data_for(kind, rows, 2))
+    head = DRCMELayer(2, **kind).eval()
+    head.bank.add(keys, targets)
+    queries = (2 * torch.randn(2, 30)).round().T.to(dtype) / 2
+    for some in (queries, *queries):
+        expected = with_gradient(lambda q: drcme(q, keys, targets, **kind), some)
+        found = with_gradient(head, some)
+        torch.testing.assert_close(found[0], expected[0])
+        assert found[1].isfinite().all() and found[1].dtype == dtype
+
+
+def test_a_learnt_rho_keeps_its_gradient_and_is_read_afresh():
+    (keys, targets), queries = data_for({}, 200, 4), torch.randn(9, 4)
+    head = DRCMELayer(4, learn=["rho"]).eval()
+    head.bank.add(keys, targets)
+    for _ in range(2):
+        head.log_rho_spacing.data += 1
+        with torch.no_grad():
+            torch.testing.assert_close(
+                head(queries), drcme(queries, keys, targets, decay=2, rho_spacing=head.rho)
+            )
+        assert torch.autograd.grad(head(queries).sum(), head.log_rho_spacing)[0] != 0
+
+
+def test_a_plain_tensor_option_is_read_afresh():
+    (keys, targets), queries, rho = data_for({}, 200, 4), torch.randn(9, 4), torch.tensor(0.1)
+    head = DRCMELayer(4, decay=2, rho_spacing=rho).eval()
+    head.bank.add(keys, targets)
+    for _ in range(2):
+        torch.testing.assert_close(
+            head(queries), drcme(queries, keys, targets, decay=2, rho_spacing=rho)
+        )
+        rho += 0.2
+
+
+def test_a_write_between_forward_and_backward_leaves_the_gradient_right():
+    (keys, targets), queries = data_for({"num_classes": 3}, 300, 16), torch.randn(9, 16)
+    head = DRCMELayer(16, num_classes=3).eval()
+    head.bank.add(keys, targets, ids=range(300))
+    (expected,) = torch.autograd.grad(head(queries.requires_grad_())[:, 0].sum(), queries)
+    total = head(queries)[:, 0].sum()
+    head.bank.update(range(150), torch.zeros(150, 16), torch.zeros(150).long())
+    head.bank.remove(range(150, 290))
+    assert torch.equal(torch.autograd.grad(total, queries)[0], expected)
