@@ -224,14 +224,9 @@ class Bank(nn.Module):
         given = {name: value for name, value in given.items() if value is not None}
         with self._table.lock:
             changed = self._replicated(lambda: self._checked(self.lookup(ids) | given))
-            rows, positions = dict(self.snapshot.rows), self._positions(changed["ids"])
-            check_alike(changed, rows)
+            check_alike(changed, self.snapshot.rows)
             check_unique(changed)
-            for name, column in changed.items():  # Another process may have given other columns.
-                if not torch.equal(rows[name][positions], column):
-                    dtype = torch.promote_types(rows[name].dtype, column.dtype)
-                    rows[name] = rows[name].to(dtype).index_put((positions,), column.to(dtype))
-            self._table.replace(rows)
+            self._table.update(changed)
 
     @_plain_tensors()
     def remove(self, ids: Labels) -> None:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from .rows import Rows, check_alike
 
 Mode = Literal["replicated", "sharded", "local"]
+PIECE_BYTES = 2**24
 
 
 def active(mode: str) -> bool:
@@ -79,8 +80,18 @@ def rows_of_shard(make: Callable[[], Rows]) -> Rows:
 
 
 def joined(rows: Rows) -> Rows:
-    """The rows of all ranks, in rank order, on the CPU."""
-    parts = gather_objects({name: column.to("cpu", copy=True) for name, column in rows.items()})
+    """The rows of all ranks, in rank order, on the CPU.
+
+    They travel a piece at a time, since NCCL passes each exchange through every GPU's memory.
+    """
+    size = sum(column.nbytes for column in rows.values())
+    rounds = max(gather_objects(1 + size // PIECE_BYTES))
+    pieces = {name: column.tensor_split(rounds) for name, column in rows.items()}
+    received = [
+        gather_objects({name: piece[i].to("cpu", copy=True) for name, piece in pieces.items()})
+        for i in range(rounds)
+    ]
+    parts = [part for of_rank in zip(*received, strict=True) for part in of_rank]
     parts = [part for part in parts if len(part["keys"])] or parts[:1]
     for part in parts:
         check_alike(part, parts[0])

@@ -64,6 +64,22 @@ class Table:
             self._departed = 0
             self.snapshot = Snapshot(rows, Index(rows["keys"]), calibration)
 
+    def update(self, changed: Rows) -> None:
+        """Overwrite the rows with these ids, in copies of the columns that differ."""
+        with self.lock:
+            rows, storage = dict(self.snapshot.rows), dict(self._storage)
+            positions, window = (
+                self.positions(changed["ids"]),
+                slice(self._start, self._start + len(self.snapshot)),
+            )
+            for name, column in changed.items():
+                if not torch.equal(rows[name][positions], column):
+                    dtype = torch.promote_types(rows[name].dtype, column.dtype)
+                    storage[name] = column.new_empty(storage[name].shape, dtype=dtype)
+                    rows[name] = storage[name][window].copy_(rows[name])
+                    rows[name][positions] = column.to(dtype)
+            self._publish(rows, storage)
+
     def append(self, new: Rows, capacity: int | None = None) -> None:
         """Copy rows in at the end; past the capacity, the oldest leave."""
         with self.lock:
@@ -103,9 +119,15 @@ class Table:
             first = self._departed + length
             slots.update((id_, slot) for slot, id_ in enumerate(new["ids"].tolist(), first))
         rows = {name: column[start : start + kept + count] for name, column in storage.items()}
-        index = self.snapshot.index if storage is self._storage else Index(storage["keys"])
-        self._storage, self._start, self.snapshot = storage, start, Snapshot(rows, index)
-        self._slots, self._departed = slots, self._departed + leaving
+        self._start, self._slots, self._departed = start, slots, self._departed + leaving
+        self._publish(rows, storage)
+
+    def _publish(self, rows: Rows, storage: Rows) -> None:
+        is_indexed = storage["keys"] is self._storage["keys"]
+        self._storage = storage
+        self.snapshot = Snapshot(
+            rows, self.snapshot.index if is_indexed else Index(storage["keys"])
+        )
 
     def _id_slots(self) -> dict[int, int]:
         if self._slots is None:

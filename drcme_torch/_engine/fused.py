@@ -174,5 +174,5 @@ class _Answered(torch.autograd.Function):
             slopes = slopes * given[:, None]
         else:
             _answer(inputs, given, slopes := np.zeros_like(inputs[0]))
-        by_points = pulled(points, keys.numpy(), metric, *inputs[:2], slopes, False)[0]
+        by_points = pulled(points, keys.numpy(), metric, inputs[0], inputs[1], slopes, False)[0]
         return by_points.to(ctx.dtype), None

@@ -150,10 +150,9 @@ class Edges:
         return self.without_ties(self.reach)
 
     @cached_property
-    def flat(self) -> Tensor | None:
-        """With decay: the queries whose reach ends at their nearest row; None if there are none."""
-        flat = self.falling_edge <= self.nearest
-        return flat if flat.any() else None
+    def flat(self) -> Tensor:
+        """With decay: the queries whose reach ends at their nearest row."""
+        return self.falling_edge <= self.nearest
 
     def paper_membership(self) -> tuple[Tensor, Tensor]:
         """lo and hi at decay 0, as booleans: the mandatory rows, and the rows in reach."""
@@ -166,13 +165,11 @@ class Edges:
         """lo and hi with decay, scaled so that the nearest row has hi = 1."""
         inside = self.falling_edge - self.distances
         # No answer depends on the scale of the weights, so it needs no gradient.
-        scale = inside.detach()[:, :1]
-        scale = scale if self.flat is None else scale.masked_fill(self.flat, 1)
+        scale = inside.detach()[:, :1].masked_fill(self.flat, 1)
         lo, hi = formulas.falling_weights(inside / scale, self.rho / scale, self.decay)
-        if self.flat is None:
-            return lo, hi
-        alike = (self.distances <= self.with_ties(self.reach)).to(hi)
-        return alike.where(self.flat, lo), alike.where(self.flat, hi)
+        # A flat query has no weight so far, and its tied rows count alike.
+        alike = self.distances <= self.with_ties(self.reach).where(self.flat, -1)
+        return lo + alike, hi + alike
 
     def with_ties(self, distance: Tensor) -> Tensor:
         """Just past this distance and those that tie with it."""

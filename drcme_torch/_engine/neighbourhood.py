@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._inputs.options import Number, Options
 from .._inputs.request import Request
-from .._search import FAR, Neighbours
+from .._search import FAR, METRICS, Neighbours
 from .balance import class_totals
 from .membership import Edges, rows_to_find, slack_of, soft_membership, soft_weight
 
@@ -82,9 +82,7 @@ class Neighbourhood(Edges):
         if self.smoothing is not None:
             needed = self._soft_reach
         elif self.decay:
-            needed = self.falling_edge.detach()
-            if self.flat is not None:
-                needed = self.with_ties(self.reach).where(self.flat, needed)
+            needed = self.with_ties(self.reach).where(self.flat, self.falling_edge.detach())
         else:
             needed = self.with_ties(self.reach)
         if self.options.gamma is not None:
@@ -104,7 +102,7 @@ class Neighbourhood(Edges):
         """lo and hi without smoothing."""
         stranded = self.stranded
         lo, hi = self.falling_membership() if self.decay else self.paper_membership()
-        if self.options.rho_value is not None and self.reach.max() >= FAR / 2:
+        if self.options.rho_value is not None:  # A given rho may reach even the padding.
             lo, hi = (bound * (self.distances < FAR) for bound in (lo, hi))
         lo, hi = lo.double(), hi.double()
         if stranded is not None:
@@ -134,8 +132,9 @@ class Neighbourhood(Edges):
     @cached_property
     def stranded(self) -> Tensor | None:
         """The queries that have no row in reach and use the nearest, or None if there are none."""
-        fixed = self.options.gamma is not None
-        if (self.nearest if fixed else self.gamma).max().item() >= FAR / 2:
+        fixed, named = self.options.gamma is not None, self.options.distance in METRICS
+        # The limit on keys and queries keeps the named distances in range.
+        if not named and (self.nearest if fixed else self.gamma).max().item() >= FAR / 2:
             raise ValueError(f"queries and keys must be less than {FAR / 2:g} apart: rescale them")
         if not fixed:
             return None

@@ -92,6 +92,8 @@ def _unpacked(
     return inputs["queries"], Support(**rows, checked=checked), options
 
 
+# The search waits for its results on the host, which a CUDA graph cannot record.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 _SETTINGS = (
     "str names, bool checked, int? num_classes, float[]? levels, bool many_levels, "
     "float[]? bounds, bool box, str choices"
@@ -99,7 +101,10 @@ _SETTINGS = (
 
 
 @torch.library.custom_op(
-    "drcme::estimate", mutates_args=(), schema=f"(Tensor[] tensors, {_SETTINGS}) -> Tensor"
+    "drcme::estimate",
+    mutates_args=(),
+    tags=_TAGS,
+    schema=f"(Tensor[] tensors, {_SETTINGS}) -> Tensor",
 )
 def _estimate(tensors: list[Tensor], *settings: Any) -> Tensor:
     queries, support, options = _unpacked(tensors, *settings)
@@ -128,6 +133,7 @@ def _estimate_shape(tensors: list[Tensor], *settings: Any) -> Tensor:
 @torch.library.custom_op(
     "drcme::estimate_backward",
     mutates_args=(),
+    tags=_TAGS,
     schema=f"(Tensor grad, int[] wanted, Tensor[] tensors, {_SETTINGS}) -> Tensor[]",
 )
 def _gradients(grad: Tensor, wanted: list[int], tensors: list[Tensor], *settings: Any) -> Any:

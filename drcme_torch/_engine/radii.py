@@ -44,7 +44,7 @@ def _falling_default(neighbourhood: Neighbourhood) -> Tensor:
     options, k, flat = neighbourhood.options, neighbourhood.k, neighbourhood.flat
     deviations = default_deviations(options, k)
     radii = _local_radii(neighbourhood, deviations, confined=options.rho_value is None)
-    return radii if flat is None else radii.masked_fill(flat, 0)
+    return radii.masked_fill(flat, 0)
 
 
 def _flat(neighbourhood: Neighbourhood) -> Tensor:

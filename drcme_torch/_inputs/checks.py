@@ -10,7 +10,7 @@ from torch import Tensor
 Labels = Tensor | Sequence[int]
 
 # Between these sizes the squares of float64 distances neither vanish nor overflow.
-SMALLEST, LARGEST = 1e-120, 1e99
+SMALLEST, LARGEST = 1e-120, 1e90
 
 
 def check_tensor(name: str, value: Any, device: torch.device | None = None) -> None:

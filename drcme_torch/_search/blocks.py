@@ -1,5 +1,7 @@
 """Search in plain torch, a block of rows at a time: any device, distance and support."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,20 +11,39 @@ from .cpu.heap import FAR
 from .distances import length, placed
 
 BLOCK_NUMBERS = 2**23
+SPARE_ROWS = 8
 # A callable may well build the (Q, N, D) differences.
 CALLABLE_BLOCK_NUMBERS = 2**25
 
 
 def search(request: Request, wanted: int) -> tuple[Tensor, Tensor, Tensor]:
     """Sorted distances, their rows, and a distance that no other row is nearer than."""
+    if not _by_product(request):
+        return _search(request, wanted, torch.float64)
+    # A float32 product settles nearly every query, given a few rows to spare.
+    distances, indices, beyond = _search(
+        request, min(wanted + SPARE_ROWS, request.rows), torch.float32
+    )
+    last = distances.detach()[:, wanted - 1 : wanted]
+    if wanted + SPARE_ROWS < request.rows and not (last <= beyond).all():
+        return _search(request, wanted, torch.float64)
+    return distances[:, :wanted], indices[:, :wanted], last
+
+
+def _by_product(request: Request) -> bool:
+    is_shared = request.keys is not None and request.keys.is_shared
+    return is_shared and request.options.distance in ("euclidean", "cosine")
+
+
+def _search(request: Request, wanted: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     with torch.no_grad():
-        bounds, indices = _lowest_bounds(request, wanted)
+        bounds, indices = _lowest_bounds(request, wanted, dtype)
     distances = _measure(request, indices, bounds).where(bounds < FAR, FAR)
     distances, order = distances.sort(1)
     return distances, indices.gather(1, order), bounds.amax(1, keepdim=True)
 
 
-def _lowest_bounds(request: Request, wanted: int) -> tuple[Tensor, Tensor]:
+def _lowest_bounds(request: Request, wanted: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     queries, width = request.points.shape
     per_query = request.keys is not None and not request.keys.is_shared
     if callable(request.options.distance) or per_query:
@@ -33,19 +54,51 @@ def _lowest_bounds(request: Request, wanted: int) -> tuple[Tensor, Tensor]:
     rows = best.long()
     for start in range(0, request.rows, step):
         block = slice(start, start + step)
-        bounds = _lower_bounds(request, block)
+        if _by_product(request):
+            bounds, unit = _squared_bounds(request, block, dtype)
+        else:
+            bounds = _distances(request, block)
         if request.mask is not None:
-            bounds = bounds.where(request.mask.block(block), FAR)
+            bounds = bounds.where(request.mask.block(block), torch.inf)
         if request.key_tags is not None and request.query_tags is not None:
-            bounds = bounds.where(request.key_tags[:, block] != request.query_tags[:, None], FAR)
+            bounds = bounds.where(
+                request.key_tags[:, block] != request.query_tags[:, None], torch.inf
+            )
         bounds, found = bounds.topk(min(wanted, bounds.shape[1]), largest=False, sorted=False)
+        bounds = bounds.double().clamp_min(0).sqrt() * unit if _by_product(request) else bounds
+        bounds = bounds.clamp_max(FAR)
         best, kept = torch.cat([best, bounds], 1).topk(wanted, largest=False, sorted=False)
         rows = torch.cat([rows, found + start], 1).gather(1, kept)
     return best, rows
 
 
-def _lower_bounds(request: Request, block: slice) -> Tensor:
-    """The distances to a block of rows, or for Euclidean ones a bound within their rounding."""
+def _squared_bounds(request: Request, block: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Lower bounds on the squared distances to a block of rows, and the unit that they are in."""
+    assert request.keys is not None
+    points, keys = (
+        placed(v, request.options) for v in (request.points, request.keys.block(block)[0])
+    )
+    # Of three keys, so that a far one does not move it.
+    centre = keys[[0, len(keys) // 2, -1]].sort(0).values[1]
+    points, keys = points - centre, keys - centre
+    unit = points.abs().amax().maximum(keys.abs().amax()).clamp_min(1e-150)
+    points, keys = (points / unit).to(dtype), (keys / unit).to(dtype)
+    info = torch.finfo(dtype)
+    shrink = 1 - 2 * (points.shape[1] + 8) * info.eps - _input_rounding(points)
+    squares = torch.addmm(keys.square().sum(1), points, keys.T, beta=shrink, alpha=-2)
+    underflow = 8 * points.shape[1] * info.tiny
+    return squares.add_(shrink * points.square().sum(1, keepdim=True) - underflow), unit
+
+
+def _input_rounding(points: Tensor) -> float:
+    """The share of a square that is lost where torch multiplies float32 as TF32 or bfloat16."""
+    backend: Any = torch.backends.cuda if points.is_cuda else torch.backends.mkldnn
+    losses = {"tf32": 2.0**-8, "bf16": 2.0**-5} if points.dtype == torch.float32 else {}
+    return losses.get(backend.matmul.fp32_precision, 0.0)
+
+
+def _distances(request: Request, block: slice) -> Tensor:
+    """To a block of rows; Manhattan ones a little low, by more than their rounding."""
     if request.keys is None:
         return request.points[:, block].double()
     keys = request.keys.block(block)
@@ -57,15 +110,9 @@ def _lower_bounds(request: Request, block: slice) -> Tensor:
         )
         return distances.clamp_min(0)
     points, keys = placed(request.points, request.options), placed(keys, request.options)
-    if len(keys) > 1:
+    if not request.keys.is_shared:
         return length(points[:, None] - keys, request.options)
-    if request.options.distance == "manhattan":
-        return torch.cdist(points, keys[0], p=1) * (1 - 1e-12)
-    # In float64 the product is out of reach of TF32 and autocast.
-    points, keys = points - keys[0, 0], keys[0] - keys[0, 0]
-    shrink = 1 - (points.shape[1] + 8) * 2.0**-51
-    squares = torch.addmm(keys.square().sum(1), points, keys.T, beta=shrink, alpha=-2)
-    return squares.add_(points.square().sum(1, keepdim=True), alpha=shrink).clamp_min_(0).sqrt_()
+    return torch.cdist(points, keys[0], p=1) * (1 - 1e-12)
 
 
 def _measure(request: Request, indices: Tensor, searched: Tensor) -> Tensor:

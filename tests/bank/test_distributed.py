@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from drcme_torch import DRCMELayer
+from drcme_torch._bank import processes
 
 
 def dataset():
@@ -116,6 +117,7 @@ def a_sharded_bank_answers_like_a_whole_one(rank, folder):
 
 def work(rank, folder):
     join_two_ranks(rank, folder)
+    processes.PIECE_BYTES = 500  # So that rows travel in several pieces.
     for check in (
         gradients_are_those_of_the_whole_batch,
         every_parameter_is_used_under_a_loss_on_the_output,

@@ -145,7 +145,7 @@ def test_keys_at_the_ends_of_float32_find_their_neighbours(distance):
 @pytest.mark.parametrize("scale", [1e-170, 1e160])
 def test_keys_past_the_limits_of_float64_are_refused(scale):
     keys = scale * torch.randn(30, 3).double()
-    with pytest.raises(ValueError, match="keys must be 0 or from 1e-120 to 1e.99"):
+    with pytest.raises(ValueError, match="keys must be 0 or from 1e-120 to 1e.90"):
         drcme(torch.zeros(3), keys, torch.randn(30), distance="cosine")
     with pytest.raises(ValueError, match="rescale"):
         DRCMELayer(3).bank.add(keys, torch.randn(30))

@@ -56,6 +56,8 @@ def test_both_searches_match_brute_force(
     torch.testing.assert_close(
         distances[real], expected.gather(1, indices)[real], rtol=1e-9, atol=slack
     )
+    if layout == "plain":
+        torch.testing.assert_close(distances, best, rtol=1e-9, atol=slack)
     assert (expected.scatter(1, indices, search.FAR) + slack >= beyond).all()
 
 
@@ -167,3 +169,14 @@ def test_chunks_change_neither_answers_nor_gradients(case, monkeypatch):
     expected = run()
     monkeypatch.setattr(widening, "CHUNK_NUMBERS", 1)
     case.close(run(), expected)
+
+
+@pytest.mark.parametrize("precision", ["highest", "high", "medium"])
+def test_the_device_path_is_exact_however_torch_multiplies(precision, device_path):
+    data = torch.randn(40, 64), torch.randn(3000, 64), torch.zeros(3000)
+    expected = torch.cdist(data[0].double(), data[1].double()).topk(30, largest=False).indices
+    torch.set_float32_matmul_precision(precision)
+    try:
+        assert torch.equal(solve(*data, k=30, rho=0).indices, expected)
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -49,26 +49,18 @@ def pulled(
         np.zeros(points.shape),
         np.zeros(keys.shape if to_keys else (0, 0), keys.dtype),
     )
-    # Queries share keys, so one thread alone writes the keys' gradient.
-    work = 0 if to_keys else grad.size * points.shape[1] // 6
-    launch(
-        _pull,
-        len(points),
-        points,
-        keys,
-        metric,
-        distances,
-        indices,
-        grad,
-        by_points,
-        by_keys,
-        work=work,
+    inputs, work = (
+        (points, keys, metric, distances, indices, grad),
+        grad.size * points.shape[1] // 6,
     )
+    launch(_pull_points, len(points), *inputs, by_points, work=work)
+    if to_keys:
+        launch(_pull_keys, len(keys), *inputs, by_keys, work=work)
     return torch.from_numpy(by_points), torch.from_numpy(by_keys)
 
 
 @compiled
-def _pull(
+def _pull_points(
     start: int,
     stop: int,
     points: ndarray,
@@ -77,31 +69,60 @@ def _pull(
     distances: ndarray,
     indices: ndarray,
     grad: ndarray,
-    grad_points: ndarray,
-    grad_keys: ndarray,
+    by_points: ndarray,
 ) -> None:
     for q in range(start, stop):
         for j in range(indices.shape[1]):
-            distance, row = distances[q, j], indices[q, j]
-            if distance == 0 or distance == FAR or grad[q, j] == 0:
-                continue
-            if metric == MANHATTAN:
-                for c in range(points.shape[1]):
-                    pull = grad[q, j] * np.sign(points[q, c] - keys[row, c])
-                    grad_points[q, c] += pull
-                    if len(grad_keys):
-                        grad_keys[row, c] -= pull
-                continue
-            pull, factor = grad[q, j] / distance, inverse_length(keys[row], metric)
-            for c in range(points.shape[1]):
-                grad_points[q, c] += pull * (points[q, c] - keys[row, c] * factor)
-            if len(grad_keys):
-                # Scaling a key to length 1 removes the part of its gradient along itself.
-                along = 1.0
+            if 0 < distances[q, j] < FAR and grad[q, j] != 0:
+                key = keys[indices[q, j]]
+                factor = inverse_length(key, metric)
+                _add_pull(by_points[q], points[q], key, factor, metric, grad[q, j], distances[q, j])
+
+
+@compiled
+def _pull_keys(
+    start: int,
+    stop: int,
+    points: ndarray,
+    keys: ndarray,
+    metric: int,
+    distances: ndarray,
+    indices: ndarray,
+    grad: ndarray,
+    by_keys: ndarray,
+) -> None:
+    """Queries share keys, so a thread takes a range of the keys and looks through every query."""
+    for q in range(len(points)):
+        for j in range(indices.shape[1]):
+            row, distance = indices[q, j], distances[q, j]
+            if start <= row < stop and 0 < distance < FAR and grad[q, j] != 0:
+                factor, along = inverse_length(keys[row], metric), 1.0
                 if metric == COSINE:
+                    # Scaling a key to length 1 removes the part of its gradient along itself.
                     along = 0.0
                     for c in range(points.shape[1]):
                         along += points[q, c] * keys[row, c] * factor
-                for c in range(points.shape[1]):
-                    toward = points[q, c] - keys[row, c] * factor * along
-                    grad_keys[row, c] -= pull * factor * toward
+                pull = -grad[q, j] * factor
+                _add_pull(
+                    by_keys[row], points[q], keys[row], factor * along, metric, pull, distance
+                )
+
+
+@compiled
+def _add_pull(
+    total: ndarray,
+    point: ndarray,
+    key: ndarray,
+    factor: float,
+    metric: int,
+    pull: float,
+    distance: float,
+) -> None:
+    """Add `pull` times the gradient in the point of its distance from `key * factor`."""
+    if metric == MANHATTAN:
+        for c in range(len(total)):
+            total[c] += pull * np.sign(point[c] - key[c])
+    else:
+        pull /= distance
+        for c in range(len(total)):
+            total[c] += pull * (point[c] - key[c] * factor)

@@ -1,0 +1,50 @@
+"""What is known to be slow or wrong on a GPU, checked on the CPU by the path that a GPU takes."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from drcme_torch import DRCMELayer, _search
+from drcme_torch._engine import fused
+
+# Their results, or the shapes of those, have to reach the host.
+WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "bincount"}
+
+
+class Recorded(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.waits, self.products, self.names = [], set(), set()
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        name = function.overloadpacket.__name__
+        indices = arguments[1] if name in ("index", "index_put", "index_put_") else ()
+        by_mask = any(getattr(index, "dtype", None) == torch.bool for index in indices)
+        self.waits += [name] * (name in WAITING or by_mask)
+        self.products |= {arguments[-1].dtype} if name in ("mm", "addmm") else set()
+        self.names.add(str(function))
+        return function(*arguments, **keywords or {})
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(_search, "_scannable", lambda request: False)
+    monkeypatch.setattr(fused, "estimate", lambda *call: None)
+
+
+def targets_for(count, num_classes):
+    return torch.randint(num_classes, (count,)) if num_classes else torch.randn(count)
+
+
+@pytest.mark.parametrize("num_classes", [None, 10])
+def test_a_call_multiplies_in_float32_and_seldom_waits_for_the_host(num_classes):
+    head = DRCMELayer(32, num_classes=num_classes).eval()
+    head.bank.add(torch.randn(5000, 32), targets_for(5000, num_classes))
+    with Recorded() as call:
+        head(torch.randn(200, 32, requires_grad=True)).sum().backward()
+    assert call.products == {torch.float32} and len(call.waits) <= 3 + bool(num_classes), call.waits
+
+
+def test_the_operators_are_kept_out_of_cuda_graphs():
+    for operator in (torch.ops.drcme.estimate, torch.ops.drcme.estimate_backward):
+        assert torch.Tag.cudagraph_unsafe in operator.default.tags
