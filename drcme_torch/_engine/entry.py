@@ -21,12 +21,18 @@ def run(queries: Tensor, support: Support, options: Options, read: Readout) -> A
             "torch.jit.trace, and ONNX export through it, would record the neighbours of the "
             "example and reuse them for every input: use torch.export.export"
         )
+    if type(read) is Estimate and not support.sharded:
+        usual = fused.estimate(
+            queries, support, options, lambda q: _general(q, support, options, read)
+        )
+        if usual is not None:
+            return usual
+    return _general(queries, support, options, read)
+
+
+def _general(queries: Tensor, support: Support, options: Options, read: Readout) -> Any:
     if support.sharded:
         support, request = pooled(queries, support, options, read)
-    elif (
-        type(read) is Estimate and (usual := fused.estimate(queries, support, options)) is not None
-    ):
-        return usual
     else:
         request = laid_out(queries, support, options)
         check_enough_rows(request)

@@ -6,6 +6,7 @@ is also the one that reports bad input.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,10 @@ MOST_NUMBERS = 2**21
 _NO_SLOPES = np.empty((0, 0))
 
 
-def estimate(queries: Tensor, support: Support, options: Options) -> Tensor | None:
-    """The estimate, or None if this is not the usual call."""
+def estimate(
+    queries: Tensor, support: Support, options: Options, general: Callable[[Tensor], Tensor]
+) -> Tensor | None:
+    """The estimate, or None if this is not the usual call. `general` answers unusual queries."""
     keys, targets, index = support.keys, support.targets, support.index
     if index is None or keys is None or not _is_usual(queries, keys, support):
         return None
@@ -44,7 +47,7 @@ def estimate(queries: Tensor, support: Support, options: Options) -> Tensor | No
     if not 0 < count * wanted <= MOST_NUMBERS:
         return None
     wants_gradient = queries.requires_grad and torch.is_grad_enabled()
-    flat = queries if queries.ndim == 2 else queries.reshape(count, width)
+    given = flat = queries if queries.ndim == 2 else queries.reshape(count, width)
     if options.distance == "cosine":
         flat = placed(flat, options)
     elif flat.dtype != torch.float32:
@@ -56,12 +59,14 @@ def estimate(queries: Tensor, support: Support, options: Options) -> Tensor | No
     inputs, classes = (*found, targets.numpy().reshape(rows), rule), options.num_classes
     output = np.empty((count, classes) if classes else count, np.float32)
     slopes = np.zeros((count, wanted)) if wants_gradient and not classes else _NO_SLOPES
-    if not _answer(inputs, output, slopes):
-        return None
+    unusual = _answer(inputs, output, slopes)
     result = torch.from_numpy(output)
     if wants_gradient:
         metric = METRICS.index(options.distance)
         result = _Answered.apply(flat, (result, points, keys, metric, inputs, slopes))
+    if len(unusual):
+        others = torch.from_numpy(unusual)
+        result = result.index_put((others,), general(given[others]).view(-1, *result.shape[1:]))
     if queries.ndim == 2 and targets.ndim == 1 and not options.level_shape:
         return result
     return result.view(queries.shape[:-1] + options.estimate_shape(targets.shape[1:]))
@@ -131,9 +136,9 @@ def _new_rule(options: Options, rows: int) -> Rule | None:
     )
 
 
-def _answer(inputs: tuple[Any, ...], output: ndarray, slopes: ndarray) -> bool:
-    """Run the kernel for this kind of output; whether every query was a usual one."""
-    (count, wanted), unusual = inputs[0].shape, np.zeros(1, np.bool_)
+def _answer(inputs: tuple[Any, ...], output: ndarray, slopes: ndarray) -> ndarray:
+    """Run the kernel for this kind of output; the positions of the queries that it skipped."""
+    (count, wanted), unusual = inputs[0].shape, np.zeros(len(output), np.bool_)
 
     def for_classes() -> tuple[ndarray, ...]:
         sums, slots = np.empty((5, wanted)), np.empty((2, wanted), np.int64)
@@ -153,7 +158,7 @@ def _answer(inputs: tuple[Any, ...], output: ndarray, slopes: ndarray) -> bool:
     )
     work = cost * count * wanted + output.size // 2
     launch(kernel, count, *inputs, output, slopes, unusual, work=work, scratch=scratch)
-    return not unusual[0]
+    return unusual.nonzero()[0]
 
 
 class _Answered(torch.autograd.Function):

@@ -1,12 +1,13 @@
 """From a query's sorted distances to its answer, or to the gradient in those distances.
 
-A kernel sets `unusual[0]` for a query that needs the general path: one whose rows all tie at the
-nearest distance, or whose classes tie.
+A kernel marks as `unusual`, and skips, a query that needs the general path: one whose reach
+ends at its nearest row, or whose classes tie.
 """
 
 import math
 from typing import NamedTuple
 
+import numpy as np
 from numpy import ndarray
 
 from .._runtime.kernels import compiled
@@ -18,6 +19,9 @@ from .radii import pick_rows
 
 # Below this mandatory weight, the sums over the other classes would need more care.
 LEAST_WEIGHT = 1e-6
+# An estimate midway between two float32 numbers, as the mean of two targets often is, could round
+# either way. The general path decides, so that every call gives the same bits.
+ROUNDING = 1e-13
 # The rows of a thread's scratch, with a number for each row that was found.
 LO, HI, TARGET, BOTTOM, TOP, SPARE, BY_BOTTOM, BY_TOP, BY_LO, BY_HI = range(10)
 FIELDS = 10
@@ -98,8 +102,8 @@ def regress(
     for q in range(start, stop):
         count, near = _weigh(distances[q], rule, rows[LO], rows[HI]), rows[TARGET]
         if not count:
-            unusual[0] = True
-            return
+            unusual[q] = True
+            continue
         for i in range(count):
             near[i] = targets[indices[q, i]]
         radius = least = most = 0.0
@@ -113,7 +117,8 @@ def regress(
             own = formulas.confined(radius, near[i], least, most) if rule.confined else radius
             rows[BOTTOM, i], rows[TOP, i] = near[i] - own, near[i] + own
         scalar.minimise_each(0, 1, *problem, space[SPARE])
-        estimates[q] = estimate[0]
+        estimates[q], error = estimate[0], ROUNDING * abs(estimate[0])
+        unusual[q] = np.float32(estimate[0] - error) != np.float32(estimate[0] + error)
         if len(slopes):
             for field in range(BY_BOTTOM, FIELDS):
                 for i in range(count):
@@ -164,8 +169,8 @@ def classify(
             votes += shares[s]
             best, second = max(best, shares[s]), max(second, min(best, shares[s]))
         if not second < best * (1 - 2 * LEAD):
-            unusual[0] = True
-            return
+            unusual[q] = True
+            continue
         guess = formulas.guess_of(squares, total, num_classes)
         whole = 1 + num_classes * guess
         if not len(slopes):

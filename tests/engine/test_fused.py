@@ -91,3 +91,14 @@ def test_a_write_between_forward_and_backward_leaves_the_gradient_right():
     head.bank.update(range(150), torch.zeros(150, 16), torch.zeros(150).long())
     head.bank.remove(range(150, 290))
     assert torch.equal(torch.autograd.grad(total, queries)[0], expected)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_unusual_queries_in_a_batch_get_their_own_answers_and_gradients(kind):
+    (keys, targets), queries = data_for(kind, 400, 3), torch.randn(20, 3)
+    keys[:40], keys[40:42] = 9.0, -9.0
+    queries[3], queries[11] = 8.5, -8.5
+    head = DRCMELayer(3, **kind).eval()
+    head.bank.add(keys, targets)
+    expected = with_gradient(lambda q: drcme(q, keys, targets, **kind), queries)
+    torch.testing.assert_close(with_gradient(head, queries), expected, atol=1e-4, rtol=1e-4)
