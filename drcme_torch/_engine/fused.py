@@ -154,7 +154,7 @@ def _answer(inputs: tuple[Any, ...], output: ndarray, slopes: ndarray) -> ndarra
         return np.empty((FIELDS, 1, wanted)), np.empty(4), np.empty((1, 3, wanted), np.int8)
 
     kernel, scratch, cost = (
-        (classify, for_classes, 5) if output.ndim == 2 else (regress, for_numbers, 40)
+        (classify, for_classes, 10) if output.ndim == 2 else (regress, for_numbers, 100)
     )
     work = cost * count * wanted + output.size // 2
     launch(kernel, count, *inputs, output, slopes, unusual, work=work, scratch=scratch)

@@ -15,6 +15,7 @@ GOALS: dict[str, Callable[[], Iterable[goals.Row]]] = {
     "cvxpylayers": goals.against_cvxpylayers,
     "cdist": goals.against_cdist,
     "faiss": goals.against_faiss,
+    "sklearn": goals.against_grid_search,
     "linear": goals.against_linear,
     "memory": goals.memory,
     "start-up": goals.start_up,
@@ -22,6 +23,7 @@ GOALS: dict[str, Callable[[], Iterable[goals.Row]]] = {
 OTHERS: dict[str, Callable[[], Iterable[goals.Row]]] = {
     "sizes": sweeps.sizes,
     "features": sweeps.features,
+    "calls": sweeps.calls,
     "growth": sweeps.growth,
     "cuda": lambda: itertools.chain([goals.HEADER], goals.against_cdist("cuda")),
 }

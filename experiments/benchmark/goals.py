@@ -7,10 +7,14 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 from drcme_torch import drcme, solve
+from drcme_torch.sklearn import DRCMEClassifier, DRCMERegressor
 
 from ..datasets import INTENTS, load_banking77
 from . import peers
@@ -109,6 +113,19 @@ def on_episodes() -> Iterator[Row]:
         together, loop = (episodes(num_classes, looped) for looped in (False, True))
         what = f"{KINDS[num_classes is None]}, 32 episodes of 75 queries on 100 × 512"
         yield ratio(f"{what}, backward, a loop over `drcme`", together, loop, 2)
+
+
+def against_grid_search() -> Iterator[Row]:
+    """`fit`, which tunes and calibrates, beside five folds of six values of k."""
+    keys = embeddings("clusters", 20_000, 64).numpy()
+    numbers = keys[:, 0] + torch.randn(20_000).numpy()
+    for kind, ours, peer, targets in (
+        ("classes", DRCMEClassifier(), KNeighborsClassifier(), np.digitize(numbers, [-2, 0, 2])),
+        ("scalar", DRCMERegressor(), KNeighborsRegressor(), numbers),
+    ):
+        search = GridSearchCV(peer, {"n_neighbors": [1, 3, 5, 10, 20, 40]})
+        own, other = (partial(model.fit, keys, targets) for model in (ours, search))
+        yield ratio(f"{kind}, `fit`, `GridSearchCV`; 20,000 × 64", own, other, 5, rounds=3)
 
 
 def against_faiss() -> Iterator[Row]:

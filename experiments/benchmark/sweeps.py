@@ -1,5 +1,6 @@
 """Times over sizes and features: each yields a header, then rows."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -8,11 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from drcme_torch import drcme
+from drcme_torch import DRCMELayer, drcme
+from drcme_torch.sklearn import DRCMEClassifier, DRCMERegressor
 
 from . import peers
 from .goals import Row, memory_growth
-from .timing import as_call, side_by_side
+from .timing import Call, as_call, side_by_side
 from .workloads import embeddings, filled, targets_for
 
 FEATURES: dict[str, dict[str, Any]] = {
@@ -83,3 +85,49 @@ def growth() -> Iterator[Row]:
 
         per_row = 1e3 * quickly(add_all)[0] / rows
         yield f"{rows:,}", f"{milliseconds:.0f}", f"{megabytes:.0f}", f"{per_row:.2f}"
+
+
+def calls() -> Iterator[Row]:
+    """Milliseconds of every other public call, with 256 queries where it takes any."""
+    banks = [(rows, width, c) for rows, width in ((700, 24), (100_000, 200)) for c in (30, None)]
+    yield "call", *(f"{r:,} × {w}, {'classes' if c else 'scalar'}" for r, w, c in banks)
+    columns = [_times_of_calls(*bank) for bank in banks]
+    for name in dict.fromkeys(name for column in columns for name in column):
+        yield name, *(f"{column[name]:.1f}" if name in column else "" for column in columns)
+
+
+def _times_of_calls(rows: int, width: int, num_classes: int | None) -> dict[str, float]:
+    keys, queries = embeddings("clusters", rows + 256, width).split(rows)
+    targets = targets_for(rows, num_classes=num_classes)
+    head, edited = (DRCMELayer(width, num_classes=num_classes).eval() for _ in range(2))
+    for layer in (head, edited):
+        layer.bank.add(keys, targets, ids=range(rows))
+    head.calibrate()
+    state, ids = head.state_dict(), itertools.count()
+    model = DRCMEClassifier() if num_classes else DRCMERegressor()
+    timed: dict[str, Call] = {
+        "`head(...)`": lambda: head(queries),
+        "`solve`": lambda: head.solve(queries),
+        "`risk`": lambda: head.risk(queries, targets[:256]),
+        "`predict_set`, `predict_interval`": partial(
+            head.predict_set if num_classes else head.predict_interval, queries
+        ),
+        "`novelty`": lambda: head.novelty(queries),
+        "`tune`": lambda: DRCMELayer.from_state_dict(state).tune(progress=False),
+        "`calibrate`": head.calibrate,
+        "`audit`": head.audit,
+        "`state_dict`": head.state_dict,
+        "`from_state_dict`": lambda: DRCMELayer.from_state_dict(state),
+        "`update` of a target": lambda: edited.bank.update(
+            [0], targets=targets[next(ids) % 99, None]
+        ),
+        "`update` of a key": lambda: edited.bank.update([0], torch.randn(1, width)),
+        "scikit-learn `fit`": lambda: model.fit(keys.numpy(), targets.numpy()),
+        "scikit-learn `predict`": lambda: model.predict(queries.numpy()),
+    }
+    if num_classes:
+        timed["`certified_radius`"] = lambda: head.certified_radius(queries)
+    return {
+        name: side_by_side(call, seconds=0.02, rounds=1, warm_up=1)[0]
+        for name, call in timed.items()
+    }

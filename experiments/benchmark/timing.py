@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 Call = Callable[[], object]
-WARM_UP = 2
 
 
-def side_by_side(*calls: Call, seconds: float = 0.15, rounds: int = 5) -> list[float]:
+def side_by_side(
+    *calls: Call, seconds: float = 0.15, rounds: int = 5, warm_up: int = 2
+) -> list[float]:
     """The median milliseconds of each call. They take turns, so that drift affects them alike."""
     times: list[list[float]] = [[] for _ in calls]
-    for call in calls * WARM_UP:
+    for call in calls * warm_up:
         call()
     for _ in range(rounds):
         for call, record in zip(calls, times, strict=True):

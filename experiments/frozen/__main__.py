@@ -70,7 +70,8 @@ def summary(scores: Scores, known: dict[str, Task]) -> str:
     )
 
     pairs = [
-        (m, "best k-NN") for m in ("untuned", "decay 0", "tuned", "tuned, ρ = 0", "k-NN median")
+        (m, "best k-NN")
+        for m in ("untuned", "decay 0", "tuned", "tuned, ρ = 0", "tuned on MAE", "k-NN median")
     ]
     rows = []
     for group in list(groups)[:3]:
@@ -108,7 +109,7 @@ def new_class(folder: Path, seeds: int) -> str:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="The head on frozen features, beside its peers.")
     parser.add_argument("folder", type=Path, help="holds tables/ and banking77/")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args(arguments)
     scores: Scores = defaultdict(lambda: defaultdict(list))
     known = {}

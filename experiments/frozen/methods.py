@@ -27,10 +27,10 @@ def filled(train: Split, num_classes: int | None, **options: Any) -> DRCMELayer:
     return layer
 
 
-def head(task: Task, tuned: bool = False, **options: Any) -> Tensor:
+def head(task: Task, tuned: bool = False, score: Any = None, **options: Any) -> Tensor:
     layer = filled(task.train, task.num_classes, **options)
     if tuned:
-        layer.tune(progress=False)
+        layer.tune(score=score, progress=False)
     output = layer(task.test.inputs)
     return output.exp() if task.num_classes else output
 
@@ -104,6 +104,7 @@ METHODS: dict[str, Callable[[Task], Tensor | None]] = {
     "decay 0": partial(head, rho_spacing=0.25),
     "tuned": partial(head, tuned=True),
     "tuned, ρ = 0": partial(head, tuned=True, decay=2, rho_spacing=0, theta=math.inf),
+    "tuned on MAE": lambda task: None if task.num_classes else head(task, True, "absolute"),
     "5-NN": nearest,
     "best k-NN": validated_nearest,
     "k-NN median": nearest_median,

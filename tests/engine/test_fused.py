@@ -37,10 +37,12 @@ def test_answers_and_gradients_are_those_of_the_general_path(kind, rule, rows, w
     expected = with_gradient(lambda q: drcme(q, keys, targets, **kind, **rule), queries)
     head = DRCMELayer(width, **kind, **rule)
     head.bank.add(keys, targets)
-    monkeypatch.delattr(entry, "widen")
+    left, widen = [], entry.widen
+    monkeypatch.setattr(entry, "widen", lambda *call: left.append(len(call[0])) or widen(*call))
     for training in (False, True):
         found = with_gradient(head.train(training), queries)
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert sum(left) < 10
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
