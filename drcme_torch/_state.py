@@ -169,6 +169,8 @@ class LayerState(nn.Module):
         parameter = getattr(self, name)
         return parameter.to(working_device(parameter.device))
 
-    def _with_parameters(self, value: Tensor) -> Tensor:
+    def _with_parameters(self, value: Tensor, prototypes: bool = True) -> Tensor:
         """DistributedDataParallel needs every parameter in every step's graph."""
-        return sum((0 * parameter.sum().to(value) for parameter in self.parameters()), value)
+        return sum(
+            (0 * parameter.sum().to(value) for parameter in self.parameters(prototypes)), value
+        )

@@ -209,11 +209,11 @@ class DRCMELayer(LayerState):
         is_own = keys is None and targets is None
         if self.prototypes is not None and is_own and (self.training or not len(self.bank)):
             checks.check_width("queries", queries, self.in_features)
-            estimate = self.prototypes(queries, self.options)
-        else:
-            answer = operator.untraced(self._estimate) if self.training else self._estimate
-            estimate = answer(queries, keys, targets, ids, groups, mask, weights)
-        return self._with_parameters(estimate) if self.training else estimate
+            return self._with_parameters(self.prototypes(queries, self._fixed), prototypes=False)
+        rows = keys, targets, ids, groups, mask, weights
+        if not self.training:
+            return self._estimate(queries, *rows)
+        return self._with_parameters(operator.untraced(self._estimate)(queries, *rows))
 
     @through_cpu
     def solve(

@@ -148,7 +148,7 @@ def _distinct_rows(keys: ndarray, targets: ndarray, used: ndarray) -> tuple[ndar
     """
     rows, places = np.flatnonzero(used), np.full(len(used), -1)
     places[rows] = np.arange(len(rows))
-    if len(np.unique(keys[rows, 0])) == len(rows):
+    if len(np.unique(keys[rows, 0] + 1j * keys[rows, -1])) == len(rows):  # Quick, and usual.
         return rows, places
     table = np.column_stack([keys[rows], targets[rows]]) + 0.0
     as_bytes = table.view(np.dtype((np.void, table.strides[0])))[:, 0]

@@ -46,18 +46,22 @@ def pack(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Packed:
     header: dict[str, Any] = {"__metadata__": {k: json.dumps(v) for k, v in fields.items()}}
     parts, end = [], 0
     for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):
-        tensor = tensors[name].detach().cpu()
+        tensor = tensors[name].detach()
         start, end = end, end + tensor.nbytes
         header[name] = {
             "dtype": _NAMES[tensor.dtype],
             "shape": list(tensor.shape),
             "data_offsets": [start, end],
         }
-        parts += [tensor.contiguous().view(-1).view(torch.uint8)] if tensor.numel() else []
+        parts.append((start, end, tensor))
     text = json.dumps(header, sort_keys=True).encode()
     text += b" " * (-len(text) % 8)
     head = torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + text), dtype=torch.uint8)
-    return torch.cat([head, *parts]).as_subclass(Packed)
+    data = head.new_empty(len(head) + end)
+    data[: len(head)], body = head, data[len(head) :]
+    for start, end, tensor in parts:
+        body[start:end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return data.as_subclass(Packed)
 
 
 def unpack(packed: Any, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
