@@ -109,16 +109,11 @@ _SETTINGS = (
 def _estimate(tensors: list[Tensor], *settings: Any) -> Tensor:
     queries, support, options = _unpacked(tensors, *settings)
     if support.checked and support.keys is not None and support.keys.is_contiguous():
-        support = replace(support, index=_index_of(support.keys))
+        support = replace(
+            support, index=_INDEXES.setdefault(support.keys, Index(support.keys.detach()))
+        )
     with torch.no_grad():
         return _direct(queries, support, options).contiguous()
-
-
-def _index_of(keys: Tensor) -> Index:
-    version = 0 if keys.is_inference() else keys._version
-    if _INDEXES.get(keys, (None,))[0] != version:
-        _INDEXES[keys] = version, Index(keys.detach())
-    return _INDEXES[keys][1]
 
 
 @_estimate.register_fake

@@ -37,6 +37,10 @@ class Index:
 
     def __init__(self, storage: Tensor) -> None:
         self._storage, self._lock = storage, threading.Lock()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._version = _version_of(self._storage)
         self._codes: dict[int, Codes | None] = {}
         # For each metric: the first of the rows that were grouped, their number, and their cells.
         self._cells: dict[int, tuple[int, int, Cells | None]] = {}
@@ -51,6 +55,8 @@ class Index:
             return scan(points, array, wanted, metric, exclusions)
         first = (keys.storage_offset() - self._storage.storage_offset()) // array.shape[1]
         with self._lock:
+            if self._version != _version_of(self._storage):  # Someone wrote to the keys themselves.
+                self._forget()
             if metric not in self._codes:
                 self._try_codes(keys, first, wanted, options)
             if (codes := self._codes.get(metric)) is not None:
@@ -91,6 +97,10 @@ class Index:
         if rows == grouped:
             return cells._replace(centres=cells.centres[:-1], radii=cells.radii[:-1])
         return cells._replace(starts=np.append(cells.starts, rows))
+
+
+def _version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _with_room(cells: Cells, size: int) -> Cells:

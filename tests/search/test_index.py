@@ -97,6 +97,7 @@ def test_the_search_is_exact_after_every_kind_of_write(kind, distance, capacity,
         lambda: add(1e6 * clusters(40, 16)),
         lambda: bank.update(bank.ids[100:180], queries + 0.01),
         lambda: bank.update(bank.ids[:9], targets=torch.zeros(9)),
+        lambda: bank.keys.neg_(),
         lambda: bank.remove(bank.ids[100:140]),
         lambda: add(queries[40:] + 0.02),
         lambda: bank.fill(
