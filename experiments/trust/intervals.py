@@ -39,7 +39,9 @@ def intervals_of(train: Split, held_out: Split, queries: Tensor) -> dict[str, Te
     inputs, targets = map(np.asarray, train)
 
     def boosted(level: float) -> Tensor:
-        model = LGBMRegressor(objective="quantile", alpha=level, n_estimators=200, verbose=-1)
+        model = LGBMRegressor(
+            objective="quantile", alpha=level, n_estimators=200, n_jobs=1, verbose=-1
+        )
         return torch.tensor(model.fit(inputs, targets).predict(both.numpy()))
 
     nearest = validated_nearest(Task("", train, Split(both, both[:, 0]), None, False, False))
