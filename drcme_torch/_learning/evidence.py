@@ -26,6 +26,8 @@ MOST_ROWS = 256
 # pass all the noise of the local spread on to the widths.
 SCALE_POWER, SCALE_FLOOR = 0.6, 0.05
 NOVELTY_ROWS = 2
+# In place of the guess, which is largest beside a near copy, and so would excuse clear cases.
+AUDIT_FLOOR = 0.01
 TOP_CLASSES = 16  # For fitting a temperature, the other classes share their probability evenly.
 
 
@@ -125,7 +127,8 @@ class Suspicion(_Evidence):
         if found.options.num_classes is None:
             return [_misfit(found, self.spread, targets).amax(1)]
         votes = classes.votes(_wide(found))
-        return [(votes.probabilities.amax(1) / votes.of(targets)).log()]
+        support = votes.of(targets) - votes.rest[:, 0] + AUDIT_FLOOR / votes.num_classes
+        return [(votes.probabilities.amax(1) / support).log()]
 
 
 @dataclass
