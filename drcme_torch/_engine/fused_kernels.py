@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from .._runtime.kernels import compiled
+from .._runtime.compiling import compiled
 from .._solvers import scalar
 from .._solvers.classes import share
 from . import formulas

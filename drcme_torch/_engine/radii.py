@@ -7,7 +7,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._inputs.options import Number, Options
-from .._runtime.kernels import compiled, launch
+from .._runtime.compiling import compiled
+from .._runtime.kernels import launch
 from .._solvers.adversary import rows_in_reach
 from . import formulas
 from .membership import rho_of

@@ -8,7 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._inputs.options import Options
-from .._runtime.kernels import HAS_BYTE_PRODUCTS
+from .._runtime.compiling import HAS_BYTE_PRODUCTS
 from .cpu.cells import cells_of
 from .cpu.codes import MAX_WIDTH, Codes
 from .cpu.packing import MANHATTAN, METRICS

@@ -3,7 +3,8 @@
 from numpy import ndarray
 from torch import Tensor
 
-from .._runtime.kernels import compiled, launch
+from .._runtime.compiling import compiled
+from .._runtime.kernels import launch
 
 ROUNDING = 4e-15
 

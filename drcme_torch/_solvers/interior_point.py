@@ -15,7 +15,7 @@ import math
 
 from numpy import ndarray
 
-from .._runtime.kernels import compiled
+from .._runtime.compiling import compiled
 from .adversary import admit, rows_in_reach
 
 # On a least risk of 1/4 to 1. The first is aimed at; an answer above the second is refused.

@@ -11,8 +11,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from .._runtime.compiling import compiled
 from .._runtime.first_order import refuse_second_derivative
-from .._runtime.kernels import compiled, launch
+from .._runtime.kernels import launch
 from .adversary import admit, rows_in_reach
 from .problem import Optimum, mixed
 

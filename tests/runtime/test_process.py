@@ -9,6 +9,7 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 from cases import Case
@@ -139,13 +140,14 @@ def test_it_works_on_one_thread_where_torchs_library_is_elsewhere(monkeypatch, t
     expected = drcme(*case.data)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(torch, "__file__", str(tmp_path / "__init__.py"))
-    monkeypatch.setattr(kernels, "_pool", kernels._pool.__wrapped__)
+    monkeypatch.setattr(kernels, "pool", kernels.pool.__wrapped__)
     assert torch.equal(drcme(*case.data), expected)
 
 
 def test_a_workers_failure_is_the_error_that_is_raised(monkeypatch):
+    @numba.njit(nogil=True)
     def kernel(start, stop, array):
-        if stop > start:
+        if stop == 2:
             raise MemoryError("in a worker")
 
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
@@ -163,3 +165,26 @@ def test_windows_needs_no_cone_solver_and_says_so_when_asked_for_it(monkeypatch)
     monkeypatch.setattr(sys, "platform", "win32")
     with pytest.raises(ValueError, match="no Windows build"):
         drcme(*Case("scalar").data, backend="socp")
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_any_number_of_threads_gives_the_same_answers(case, threads):
+    case = Case(
+        case.name,
+        rows=3000,
+        width=16,
+        queries=4 if "socp" in case.name else 90,
+        dtype=torch.float32,
+    )
+    head, usual, results = case.layer(), torch.get_num_threads(), []
+    try:
+        for count in (1, threads):
+            torch.set_num_threads(count)
+            queries = case.queries.clone().requires_grad_()
+            outputs = torch.cat(
+                [head(queries), head(queries[:2]), drcme(queries, *case.data[1:], **case.options)]
+            )
+            results.append((outputs, *torch.autograd.grad(outputs.exp().sum(), queries)))
+    finally:
+        torch.set_num_threads(usual)
+    case.close(*results, 1e-5)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drcme_torch import DRCMELayer
-from drcme_torch._runtime.kernels import HAS_BYTE_PRODUCTS
+from drcme_torch._runtime.compiling import HAS_BYTE_PRODUCTS
 from drcme_torch._search import FAR, index
 from drcme_torch._search.cpu import codes, scan, sift
 from drcme_torch._search.cpu.packing import METRICS

@@ -11,7 +11,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..._runtime.kernels import compiled, launch
+from ..._runtime.compiling import compiled
+from ..._runtime.kernels import launch
 from .packing import inverse_length
 from .simd_codes import ERROR, GROUP, SCALE, SQUARE, TILE
 

@@ -4,7 +4,7 @@ import math
 
 from numpy import ndarray
 
-from ..._runtime.kernels import compiled
+from ..._runtime.compiling import compiled
 from .simd import SLOTS, shift_in
 
 FAR = 2.0**332  # The distance of padding: finite, so that it makes no NaN in a gradient.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..._runtime.kernels import compiled, compiled_with_nan
+from ..._runtime.compiling import compiled, compiled_with_nan
 from .simd import LANES, ROWS, SLOTS, VECTORS
 
 PANEL = LANES * VECTORS

@@ -7,8 +7,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from ..._runtime.compiling import compiled
 from ..._runtime.first_order import refuse_second_derivative
-from ..._runtime.kernels import compiled, launch
+from ..._runtime.kernels import launch
 from .heap import FAR
 from .packing import COSINE, MANHATTAN, inverse_length
 

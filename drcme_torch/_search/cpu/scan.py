@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..._runtime.kernels import compiled, compiled_with_nan, launch
+from ..._runtime.compiling import compiled, compiled_with_nan
+from ..._runtime.kernels import launch
 from . import heap
 from .packing import (
     EUCLIDEAN,

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..._runtime.kernels import compiled, launch
+from ..._runtime.compiling import compiled
+from ..._runtime.kernels import launch
 from . import heap
 from .codes import UNBOUNDED, Codes, encode
 from .packing import inverse_length

@@ -1,0 +1,47 @@
+"""Compile kernels with Numba, and cache them on disk."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+_FEATURES = numba.config.CPU_FEATURES  # Set where the kernels are built for another processor.
+_FEATURES = get_host_cpu_features() if _FEATURES is None else _FEATURES
+HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_BYTE_PRODUCTS = HAS_AVX512 and "+avx512vnni" in _FEATURES
+
+
+@functools.cache
+def _build_key() -> str:
+    """Numba's own key covers a kernel's file, but not the files of the kernels that it calls."""
+    digest = hashlib.sha256(bytes([HAS_AVX512]))
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        source = path.read_bytes()
+        if any(mark in source for mark in (b"@compiled", b"@intrinsic", b"@register_jitable")):
+            digest.update(source)
+    return digest.hexdigest()[:12]
+
+
+def compiled_with_nan(function: Callable[..., Any]) -> Any:
+    """As `compiled`, for a kernel whose comparisons must notice NaN."""
+    return compiled(function, assume=())
+
+
+def compiled(function: Callable[..., Any], assume: tuple[str, ...] = ("nnan",)) -> Any:
+    """Compile `function` without the GIL or reference counts; sums may be vectorised."""
+    function.__qualname__ += "_" + _build_key()  # It names the cache's files.
+    jit: Any = functools.partial(
+        numba.njit,
+        nogil=True,
+        _nrt=False,
+        error_model="numpy",
+        fastmath={"reassoc", "contract", "nsz", *assume},
+    )
+    try:
+        return jit(cache=True)(function)
+    except RuntimeError:  # No folder is writable.
+        return jit()(function)
