@@ -23,18 +23,20 @@ def launch(
 ) -> None:
     """Run `kernel` over `count` items, on the device of its first argument.
 
-    On the CPU, `scratch` makes one more argument for each thread.
+    If that is a NumPy array, so are the other arrays. On the CPU, `scratch` makes one more argument
+    for each thread.
     """
-    if isinstance(arguments[0], Tensor) and arguments[0].is_cuda:
-        _launch_on_cuda(kernel, count, arguments)
-        return
-    shared = tuple([a.detach().numpy() if isinstance(a, Tensor) else a for a in arguments])
+    if isinstance(arguments[0], Tensor):
+        if arguments[0].is_cuda:
+            _launch_on_cuda(kernel, count, arguments)
+            return
+        arguments = tuple(a.detach().numpy() if isinstance(a, Tensor) else a for a in arguments)
     most = torch.get_num_threads() if work >= THREADED_WORK and pool() else 1
     own = [() if scratch is None else (scratch(),) for _ in range(max(1, min(count, most)))]
     if len(own) == 1:
-        kernel(0, count, *shared, *own[0])
+        kernel(0, count, *arguments, *own[0])
     else:  # Always as many entries, since their number is part of what is compiled.
-        spread(kernel, count, len(own), shared, tuple(own + own[:1] * (most - len(own))))
+        spread(kernel, count, len(own), arguments, tuple(own + own[:1] * (most - len(own))))
 
 
 @functools.cache

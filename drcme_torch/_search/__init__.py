@@ -30,7 +30,9 @@ def nearest(request: Request, wanted: int) -> Neighbours:
     wanted = min(wanted, request.rows)
     if _scannable(request):
         assert request.keys is not None
-        points = placed(request.points, request.options).contiguous()
+        is_cosine = request.options.distance == "cosine"
+        points = placed(request.points, request.options) if is_cosine else request.points
+        points = points.contiguous()
         keys = request.keys.values.flatten(0, 1).contiguous()
         distances, indices = map(torch.from_numpy, _scanned(request, points, keys, wanted))
         beyond = distances[:, -1:]
@@ -66,7 +68,7 @@ def _scanned(
     if request.key_tags is not None and request.query_tags is not None:
         given |= {"key_tags": request.key_tags[0], "query_tags": request.query_tags}
     exclusions = Exclusions(**{name: tensor.contiguous().numpy() for name, tensor in given.items()})
-    array, options, owners = points.detach().numpy(), request.options, request.keys.owners
+    array, options, owners = points.detach().double().numpy(), request.options, request.keys.owners
     if request.index is not None:
         return request.index.search(array, keys, wanted, options, exclusions)
     inputs = array, keys.detach().numpy(), wanted, METRICS.index(options.distance), exclusions

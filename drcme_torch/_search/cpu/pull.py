@@ -47,7 +47,7 @@ def pulled(
 ) -> tuple[Tensor, Tensor]:
     """From the gradient in the distances to that in the points, and if asked, in the keys."""
     by_points, by_keys = (
-        np.zeros(points.shape),
+        np.zeros_like(points),
         np.zeros(keys.shape if to_keys else (0, 0), keys.dtype),
     )
     inputs, work = (
