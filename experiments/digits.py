@@ -142,7 +142,7 @@ def add_data_options(parser: argparse.ArgumentParser, default: Source) -> None:
     """The command-line options that choose the digits and the encoder's precision."""
     sources = "; ".join(f"{name}: {description}" for name, description in SOURCES.items())
     parser.add_argument("--data", choices=SOURCES, default=default, help=sources)
-    parser.add_argument("--data-dir", type=Path, default=DATA_DIR, help="where full MNIST is")
+    parser.add_argument("--data-dir", type=Path, default=DATA_DIR, help="where the data sets are")
     parser.add_argument(
         "--bfloat16", action="store_true", help="faster on processors with bfloat16 instructions"
     )

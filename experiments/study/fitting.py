@@ -1,54 +1,55 @@
-"""Train one encoder through one head, with Lightning."""
+"""Train one encoder through one head."""
 
 import copy
 import math
-import time
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
 
+from ..datasets import Split
 from ..digits import augment, one_cycle_adamw
-from .settings import Split
+from .heads import NCA
+from .settings import Setting
 
-BATCH_SIZE = 128
-# The shares of the budget after which a copy of the encoder is kept, to make stale banks from.
-SNAPSHOTS = (0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
-
-
-class Model(LightningModule):
-    def __init__(self, encoder: nn.Module, head: Any, augmented: bool, rate: float) -> None:
-        super().__init__()
-        self.encoder, self.head, self.augmented, self.rate = encoder, head, augmented, rate
-        self.snapshots: list[dict[str, Tensor]] = []
-
-    def training_step(self, batch: list[Tensor]) -> Tensor:
-        inputs, targets, ids = batch
-        embeddings = self.encoder(augment(inputs) if self.augmented else inputs)
-        return self.head.loss(embeddings, targets, ids)
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        for share in SNAPSHOTS:
-            if self.global_step == math.ceil(share * self.trainer.max_steps):
-                self.snapshots.append(copy.deepcopy(self.encoder.state_dict()))
-
-    def configure_optimizers(self) -> Any:
-        return one_cycle_adamw(self, self.rate, self.trainer.max_steps)
+# The shares of the steps after which the model is kept, for early stopping and for stale banks.
+SNAPSHOTS = (0.06, 0.12, 0.25, 0.5, 1.0)
+# On tables, ModernNCA's rule encodes this many rows a step to judge the batch by.
+CANDIDATES = 1024
+MAX_TABLE_EPOCHS = 200
 
 
-def fit(model: Model, train: Split, steps: int, seed: int) -> dict[str, Any]:
-    """The encoder's snapshots, the head's weights and the processor time."""
+def fit(
+    model: nn.Sequential, train: Split, setting: Setting, budget: float, rate: float, seed: int
+) -> list[dict[str, Tensor]]:
+    """The snapshots of a model made of an encoder and a head."""
+    encoder, head = model
     count = len(train.targets)
-    size, generator = min(BATCH_SIZE, count), torch.Generator().manual_seed(seed)
+    size, steps = min(setting.batch_size, count), setting.steps
+    if setting.kind == "table":
+        steps = min(steps, MAX_TABLE_EPOCHS * (count // size))
+    steps = math.ceil(budget * steps)
+    optimisation: dict[str, Any] = one_cycle_adamw(model, rate, steps)
+    optimiser, schedule = optimisation["optimizer"], optimisation["lr_scheduler"]["scheduler"]
+
+    torch.manual_seed(seed)  # Every head sees the same batches and the same augmented images.
     batches: list[Tensor] = []
     while len(batches) < steps:
-        batches += torch.randperm(count, generator=generator).split(size)[: count // size]
-    trainer = Trainer(accelerator="cpu", max_steps=steps, barebones=True)
-    rows = TensorDataset(*train, torch.arange(count))
-    torch.manual_seed(seed)  # Every head sees the same augmented images.
-    start = time.process_time()
-    trainer.fit(model, DataLoader(rows, batch_size=None, sampler=batches))
-    seconds = time.process_time() - start
-    return {"snapshots": model.snapshots, "head": model.head.state_dict(), "seconds": seconds}
+        batches += torch.randperm(count).split(size)[: count // size]
+    has_candidates = isinstance(head, NCA) and setting.kind == "table"
+    snapshots = []
+    for step, rows in enumerate(batches[:steps], 1):
+        inputs, targets = train.rows(_with_candidates(rows, count) if has_candidates else rows)
+        embeddings = encoder(augment(inputs) if setting.augmented else inputs)
+        optimiser.zero_grad()
+        head.loss(embeddings, targets, *[size] * has_candidates).backward()
+        optimiser.step()
+        schedule.step()
+        due = [share for share in SNAPSHOTS if step == math.ceil(share * steps)]
+        snapshots += [copy.deepcopy(model.state_dict()) for _ in due]
+    return snapshots
+
+
+def _with_candidates(rows: Tensor, count: int) -> Tensor:
+    others = torch.randperm(count)[: CANDIDATES + len(rows)]
+    return torch.cat([rows, others[~torch.isin(others, rows)]])[:CANDIDATES]

@@ -1,98 +1,125 @@
-"""The table's columns: a head to train through, and a way to answer from the embeddings."""
+"""Ways to answer from a trained encoder, and the choices that are made on validation rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
+import lightgbm
 import torch
 from torch import Tensor
 
-from .runs import Run, Study
-from .settings import SETTINGS
+from ..datasets import Split
+from .data import Data
+from .fitting import SNAPSHOTS
+from .heads import kernel_mean
+from .runs import Embedded, Run, Study
+from .settings import SETTINGS, count_classes
 
-NEIGHBOUR_COUNTS = (1, 3, 5, 10, 20, 40, 80)
-BANDWIDTHS = (0.01, 0.03, 0.1, 0.3, 1.0, 2.0)
+Answer = Callable[[Tensor], Tensor]
 
-
-@dataclass(frozen=True)
-class Method:
-    """`answer(run, queries, choice)`, with the choice that is best on validation data."""
-
-    name: str
-    head: str
-    answer: Callable[[Run, Tensor, Any], Tensor]
-    choices: tuple[Any, ...] = (None,)
-
-    def score(self, run: Run) -> dict[str, Any]:
-        """The choice, and its error on validation and on test data."""
-        return run.remembered(self.name, self._score)
-
-    def _score(self, run: Run) -> dict[str, Any]:
-        _, validation, test = run.embedded
-        errors = {
-            choice: error(self.answer(run, validation.inputs, choice), validation.targets)
-            for choice in self.choices
-        }
-        best = min(errors, key=errors.__getitem__)
-        test_error = error(self.answer(run, test.inputs, best), test.targets)
-        return {"choice": best, "validation": errors[best], "test": test_error}
+BANDWIDTHS = (0.25, 0.5, 1.0, 2.0)
+LEAVES = (15, 63)
 
 
-def error(answers: Tensor, targets: Tensor) -> float:
-    """The percentage of wrong classes, or the mean absolute error."""
-    if targets.is_floating_point():
-        return float((answers - targets).abs().mean())
-    return 100 * float((answers.argmax(1) != targets).float().mean())
+def error(answer: Answer, split: Split) -> float:
+    """The percentage of wrong classes, or the root-mean-square error."""
+    answers = answer(split.inputs)
+    if split.targets.is_floating_point():
+        return float((answers - split.targets).square().mean().sqrt())
+    return 100 * float((answers.argmax(1) != split.targets).float().mean())
 
 
-def _drcme(run: Run, queries: Tensor, _: None, **options: Any) -> Tensor:
-    return run.layer(**options)(queries)
+def own(embedded: Embedded) -> Answer:
+    """A linear head's output, or that of the prototypes."""
+    return embedded.model[1]
 
 
-def _linear(run: Run, queries: Tensor, _: None) -> Tensor:
-    return run.model.head(queries)
+def bank(embedded: Embedded) -> Answer:
+    head, (queries, targets) = embedded.layer(), embedded.validation
+    head.tune(queries=queries, targets=targets, progress=False)
+    return head
 
 
-def _nearest(run: Run, queries: Tensor, k: int, **options: Any) -> Tensor:
-    """At rho = 0 the estimator is k-NN."""
-    return run.layer(k=k, rho=0, **options)(queries)
+def kernel(embedded: Embedded, bandwidths: tuple[float, ...] = BANDWIDTHS) -> Answer:
+    shared = {"train": embedded.train, "num_classes": embedded.num_classes}
+    answers = [partial(kernel_mean, **shared, bandwidth=bandwidth) for bandwidth in bandwidths]
+    return min(answers, key=lambda answer: len(answers) > 1 and error(answer, embedded.validation))
 
 
-def _kernel(run: Run, queries: Tensor, bandwidth: float) -> Tensor:
-    keys, targets = run.embedded.train
-
-    def answer(chunk: Tensor) -> Tensor:
-        logits = -torch.cdist(chunk, keys) / bandwidth
-        # Weights below e^-60 change nothing, and denormal numbers are very slow.
-        weights = (logits - logits.amax(1, keepdim=True)).clamp_min(-60).softmax(1)
-        if run.setting.num_classes is None:
-            return weights @ targets
-        return weights.new_zeros(len(chunk), run.setting.num_classes).scatter_add(
-            1, targets.expand_as(weights), weights
-        )
-
-    return torch.cat([answer(chunk) for chunk in queries.split(32)])
+ANSWERS: dict[str, Callable[[Embedded], Answer]] = {
+    "own": own,
+    "bank": bank,
+    "untuned": Embedded.layer,
+    "kernel": kernel,
+}
 
 
-DRCME = Method("drcme", "drcme", _drcme)
-DRCME_MEDIAN = Method("drcme-median", "drcme", partial(_drcme, quantile=0.5))
-LINEAR = Method("linear", "linear", _linear)
-ROBUST_LINEAR = Method("robust-linear", "robust-linear", _linear)
-KERNEL = Method("kernel", "kernel", _kernel, BANDWIDTHS)
-KNN = Method("knn", "linear", _nearest, NEIGHBOUR_COUNTS)
-ROBUST_KNN = Method("robust-knn", "robust-linear", _nearest, NEIGHBOUR_COUNTS)
-MEDIAN_KNN = Method(
-    "median-knn", "robust-linear", partial(_nearest, quantile=0.5), NEIGHBOUR_COUNTS
-)
-_OWN_METHOD = {method.head: method for method in (DRCME, LINEAR, ROBUST_LINEAR, KERNEL)}
+def _quick_answer(run: Run, embedded: Embedded) -> Answer:
+    """The head's answer without a search, to choose the learning rate and the snapshot by."""
+    if run.head in ("linear", "robust"):
+        return own(embedded)
+    if run.head == "nca":
+        return kernel(embedded, (1.0,))
+    has_outliers = run.setting.corruption and run.num_classes is None
+    return embedded.layer(target_radius=3.0 if has_outliers else None)
+
+
+def best_snapshot(run: Run) -> tuple[float, int]:
+    """Its validation error and position. Only tables stop early, as LightGBM does on them."""
+
+    def measure(run: Run) -> tuple[float, int]:
+        scores = []
+        for snapshot in range(len(SNAPSHOTS)) if run.setting.kind == "table" else [-1]:
+            embedded = run.embedded(snapshot)
+            scores.append((error(_quick_answer(run, embedded), embedded.validation), snapshot))
+        return min(scores, key=lambda score: (score[0], -score[1]))
+
+    return run.remembered("snapshot", measure)
+
+
+def chosen(run: Run) -> Embedded:
+    return run.embedded(best_snapshot(run)[1] if run.setting.kind == "table" else -1)
 
 
 def tuned_runs(study: Study, name: str, head: str) -> list[Run]:
     """A run for each seed, at the learning rate that gave the first its least validation error."""
-    rates = SETTINGS[name].rates
-    rate = min(
-        rates,
-        key=lambda rate: _OWN_METHOD[head].score(Run(study, name, head, rate, 0))["validation"],
+    rate, *others = rates = SETTINGS[name].rates
+    if others:
+        rate = min(rates, key=lambda rate: best_snapshot(Run(study, name, head, rate, 0))[0])
+    return [Run(study, name, head, rate, seed) for seed in range(study.seeds)]
+
+
+def errors_over_seeds(study: Study, name: str, head: str, answer: str) -> list[float]:
+    """The test errors of that answer, from encoders trained through that head."""
+    if head == "lightgbm":
+        robust = SETTINGS[name].corruption > 0
+        return [
+            study.remembered(name, f"lightgbm-{seed}", partial(_boosted, study, name, seed, robust))
+            for seed in range(study.seeds)
+        ]
+
+    def measure(run: Run) -> float:
+        embedded = chosen(run)
+        return error(ANSWERS[answer](embedded), embedded.test)
+
+    return [run.remembered(answer, measure) for run in tuned_runs(study, name, head)]
+
+
+def _boosted(study: Study, name: str, seed: int, robust: bool) -> float:
+    data = study.data(name, seed)
+    answers = [_booster(data, leaves, robust) for leaves in LEAVES]
+    return error(min(answers, key=lambda answer: error(answer, data.validation)), data.test)
+
+
+def _booster(data: Data, leaves: int, robust: bool) -> Answer:
+    classes = count_classes(data)
+    real = {"objective": "huber", "alpha": 0.3, "metric": "l2"} if robust else {"objective": "l2"}
+    objective = {"objective": "multiclass", "num_class": classes} if classes else real
+    train, validation = (lightgbm.Dataset(x.numpy(), y.numpy()) for x, y in data[:2])
+    model = lightgbm.train(
+        {**objective, "num_leaves": leaves, "learning_rate": 0.1, "verbose": -1},
+        train,
+        num_boost_round=1000,
+        valid_sets=[validation],
+        callbacks=[lightgbm.early_stopping(30, verbose=False)],
     )
-    return [Run(study, name, head, rate, seed) for seed in study.seeds_of(name)]
+    return lambda inputs: torch.tensor(model.predict(inputs.numpy()))

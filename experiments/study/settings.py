@@ -1,139 +1,117 @@
 """The study's settings: for each, the data, the encoder and the budget that every head gets."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Literal
 
 import torch
-from mlxtend.data import autompg_data
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
-from ..digits import EMBEDDING_SIZE, NUM_DIGITS, Encoder
+from ..datasets import CHOSEN_ON, CLASS_TABLES, REAL_TABLES, with_wrong_targets
+from ..digits import Encoder
+from . import data
+from .data import Data, Sources
+from .encoders import TableEncoder, projection
 
-
-class Split(NamedTuple):
-    inputs: Tensor
-    targets: Tensor
-
-    def rows(self, index: Tensor | slice) -> "Split":
-        return Split(self.inputs[index], self.targets[index])
-
-
-class Data(NamedTuple):
-    """Only the training targets are ever corrupted."""
-
-    train: Split
-    validation: Split
-    test: Split
+CLEAN_HEADS = ("linear", "nca", "swap", "loss", "peers")
 
 
 @dataclass(frozen=True)
 class Setting:
     title: str
-    draw: Callable[[Data], Data]  # From all the digits, with torch's random state seeded.
+    draw: Callable[[Sources], Data]
     steps: int
-    num_classes: int | None = NUM_DIGITS
+    kind: Literal["image", "text", "table"] = "image"
+    heads: tuple[str, ...] = CLEAN_HEADS
+    rates: tuple[float, ...] = (6e-3, 2e-2)
+    batch_size: int = 128
     corruption: float = 0.0  # The share of wrong labels, or of outliers.
-    augmented: bool = True
+    augmented: bool = False
     width: int = 16
-    seeds: int = 5
-    rates: tuple[float, ...] = (2e-3, 6e-3, 2e-2)
+    held_out: bool = False  # No constant of the training rules was chosen on its data.
 
-    def data(self, digits: Data, seed: int) -> Data:
+    def data(self, sources: Sources, seed: int) -> Data:
+        """Only the training targets are ever corrupted."""
         torch.manual_seed(seed)
-        data = self.draw(digits)
-        if self.num_classes is None:
-            data = Data(*(Split(inputs, targets.float()) for inputs, targets in data))
-        inputs, targets = data.train
-        corrupted = torch.rand(len(targets)) < self.corruption
-        return data._replace(train=Split(inputs, self._wrong(targets).where(corrupted, targets)))
-
-    def encoder(self, inputs: Tensor, bfloat16: bool) -> nn.Module:
-        if inputs.ndim > 2:
-            return Encoder(self.width, bfloat16=bfloat16)
-        return nn.Sequential(
-            nn.Linear(inputs.shape[1], 64),
-            nn.ReLU(),
-            nn.Linear(64, 64),
-            nn.ReLU(),
-            nn.Linear(64, EMBEDDING_SIZE),
+        drawn = self.draw(sources)
+        return drawn._replace(
+            train=with_wrong_targets(drawn.train, self.corruption, count_classes(drawn))
         )
 
-    def _wrong(self, targets: Tensor) -> Tensor:
-        """Another class at random, or the target moved by 2 to 5 standard deviations."""
-        if self.num_classes is not None:
-            return (targets + torch.randint_like(targets, 1, self.num_classes)) % self.num_classes
-        shifts = (2 + 3 * torch.rand_like(targets)) * torch.randn_like(targets).sign()
-        return targets + shifts * targets.std()
+    def encoder(self, features: int, bfloat16: bool) -> nn.Module:
+        if self.kind == "image":
+            return Encoder(self.width, bfloat16=bfloat16)
+        return projection(features) if self.kind == "text" else TableEncoder(features)
 
 
-def balanced(digits: Data, count: int) -> Data:
-    """`count` training images, as many of each digit."""
-    order = torch.randperm(len(digits.train.targets))
-    labels = digits.train.targets[order]
-    rows = [order[labels == digit][: count // NUM_DIGITS] for digit in range(NUM_DIGITS)]
-    return digits._replace(train=digits.train.rows(torch.cat(rows)))
+def count_classes(drawn: Data) -> int | None:
+    if drawn.train.targets.is_floating_point():
+        return None
+    return 1 + max(int(split.targets.max()) for split in drawn)
 
 
-def three_digit_numbers(digits: Data) -> Data:
-    """1,000 classes: three half-size digits in three corners of an image."""
-
-    def compose(split: Split, per_class: int) -> Split:
-        numbers = torch.arange(1000).repeat(per_class)
-        small, canvas = F.avg_pool2d(split.inputs, 2), torch.zeros(len(numbers), 1, 28, 28)
-        by_digit, counts = split.targets.argsort(stable=True), split.targets.bincount()
-        starts = counts.cumsum(0) - counts
-        for place, (top, left) in enumerate([(14, 0), (0, 14), (0, 0)]):
-            digit = numbers // 10**place % 10
-            chosen = by_digit[starts[digit] + (torch.rand(len(digit)) * counts[digit]).long()]
-            canvas[..., top : top + 14, left : left + 14] = small[chosen]
-        return Split(canvas, numbers)
-
-    return Data(*map(compose, digits, (20, 3, 5)))
+def _with_wrong_labels(name: str, setting: Setting) -> dict[str, Setting]:
+    return {
+        f"{name}-wrong-{percent}": replace(
+            setting,
+            title=f"{setting.title}, {percent} % wrong",
+            corruption=percent / 100,
+            heads=(*CLEAN_HEADS, "robust"),
+        )
+        for percent in (20, 40)
+    }
 
 
-def auto_mpg(_: Data) -> Data:
-    """Fuel use of 392 cars (Auto MPG, from the UCI repository). The 80 test cars never change."""
-    table, mileage = autompg_data()
-    cars = Split(torch.tensor(table[:, :7].astype("float32")), torch.tensor(mileage))
-    order = torch.randperm(len(mileage), generator=torch.Generator().manual_seed(0))
-    train, validation = order[torch.randperm(312)].split([234, 78])
-    known = cars.inputs[train]
-    cars = cars._replace(inputs=(cars.inputs - known.mean(0)) / known.std(0))
-    return Data(cars.rows(train), cars.rows(validation), cars.rows(order[312:]))
+def _table(name: str) -> Setting:
+    draw, heads = partial(data.table, name=name), ("linear", "nca", "swap", "loss")
+    return Setting(name, draw, 1200, "table", heads, (1e-2,), 256, held_out=name not in CHOSEN_ON)
 
 
-def without_one_digit(digits: Data) -> Data:
-    """10,000 images, less those of one digit chosen at random."""
-    data = balanced(digits, 10_000)
-    return data._replace(train=data.train.rows(data.train.targets != torch.randint(NUM_DIGITS, ())))
+_DIGITS = Setting("MNIST", partial(data.digits, each=1000), 1200)
+_QUESTIONS = Setting("banking77", data.questions, 600, "text", rates=(3e-3, 1e-2))
+_CHARACTERS = Setting(
+    "Omniglot, 1,623 classes", data.characters, 1600, augmented=True, held_out=True
+)
 
-
-def _images(count: int) -> Callable[[Data], Data]:
-    return functools.partial(balanced, count=count)
-
-
-_WRONG = Setting("", _images(10_000), 3000)
-_PLAIN = replace(_WRONG, steps=1200, augmented=False)
-_DIGIT = Setting("digit as a number", _images(10_000), 2000, None)
-_CARS = Setting("Auto MPG", auto_mpg, 200, None, augmented=False)
-
-COMPARED = {
-    "full": Setting("full MNIST", lambda digits: digits, 12_000, width=32, seeds=3, rates=(6e-3,)),
-    "wrong-20": replace(_WRONG, title="20 % wrong labels", corruption=0.2),
-    "wrong-40": replace(_WRONG, title="40 % wrong labels", corruption=0.4),
-    "wrong-20-plain": replace(_PLAIN, title="20 % wrong, no augmentation", corruption=0.2),
-    "wrong-40-plain": replace(_PLAIN, title="40 % wrong, no augmentation", corruption=0.4),
-    "labels-100": Setting("100 labels", _images(100), 500),
-    "labels-500": Setting("500 labels", _images(500), 1000),
-    "many-classes": Setting("1,000 classes", three_digit_numbers, 1200, 1000, augmented=False),
-    "digit": _DIGIT,
-    "digit-outliers": replace(_DIGIT, title="digit, 10 % outliers", corruption=0.1),
-    "cars": _CARS,
-    "cars-outliers": replace(_CARS, title="Auto MPG, 10 % outliers", corruption=0.1),
+CLEAN = {
+    "mnist": Setting(
+        "full MNIST",
+        data.digits,
+        6000,
+        heads=("linear", "swap", "loss"),
+        rates=(6e-3,),
+        augmented=True,
+        width=32,
+    ),
+    "mnist-100": Setting("MNIST, 100 labels", partial(data.digits, each=10), 400, augmented=True),
+    "mnist-batch-16": replace(
+        _DIGITS, title="MNIST, batches of 16", steps=1500, batch_size=16, rates=(2e-3, 6e-3)
+    ),
+    "numbers": Setting("1,000 classes", data.three_digit_numbers, 1200),
+    "banking": _QUESTIONS,
+    "banking-10": replace(
+        _QUESTIONS, title="banking77, 10 a class", draw=partial(data.questions, each=10), steps=300
+    ),
+    "omniglot": _CHARACTERS,
 }
-SETTINGS = COMPARED | {
-    "nine-digits": Setting("one digit left out", without_one_digit, 1200, rates=(6e-3,))
+WRONG = {
+    **_with_wrong_labels("mnist", _DIGITS),
+    **_with_wrong_labels("banking", _QUESTIONS),
+    **_with_wrong_labels("mfeat_factors", replace(_table("mfeat_factors"), steps=300)),
 }
+TABLES = {name: _table(name) for name in REAL_TABLES + CLASS_TABLES}
+OUTLIERS = {
+    f"{name}-outliers": replace(
+        _table(name), title=f"{name}, outliers", corruption=0.1, heads=("robust", "loss")
+    )
+    for name in REAL_TABLES
+}
+BACKGROUND = replace(
+    _CHARACTERS,
+    title="Omniglot, background",
+    draw=partial(data.characters, background=True),
+    steps=1000,
+    heads=("linear", "nca", "swap", "loss"),
+)
+SETTINGS = CLEAN | WRONG | TABLES | OUTLIERS | {"background": BACKGROUND}

@@ -1,52 +1,81 @@
-"""Every head's test error in every setting."""
+"""Every head's test error in every setting, and whether the embedding or the answer decides it."""
 
 from collections.abc import Sequence
 
-from . import methods
-from .methods import Method, tuned_runs
+import numpy as np
+
+from .methods import errors_over_seeds
 from .report import markdown, spread
 from .runs import Study
-from .settings import COMPARED
+from .settings import CLEAN, OUTLIERS, SETTINGS, TABLES, WRONG, Setting
 
-CLASSIFIERS = {
-    "DRCME": methods.DRCME,
-    "linear, CE": methods.LINEAR,
-    "linear, GCE": methods.ROBUST_LINEAR,
-    "Nadaraya-Watson": methods.KERNEL,
-    "k-NN on CE": methods.KNN,
-    "k-NN on GCE": methods.ROBUST_KNN,
+# A column is a head to train through and a way to answer.
+Columns = dict[str, tuple[str, str]]
+
+LOSS = {"`head.loss`": ("loss", "bank")}
+OURS = LOSS | {"swap": ("swap", "bank")}
+PEERS = {"no prototypes": ("peers", "bank")}
+RIVALS = {"linear": ("linear", "own"), "NCA": ("nca", "kernel")}
+BOOSTED = {"LightGBM": ("lightgbm", "own")}
+UNTUNED = {"`head.loss`, untuned": ("loss", "untuned")}
+PROTOTYPES = {"`head.loss`, prototypes": ("loss", "own")}
+ON_LINEAR = {"linear, bank": ("linear", "bank")}
+
+# For each group of settings: the heads, and then their embeddings under other answers.
+GROUPS: dict[str, tuple[dict[str, Setting], Columns, Columns]] = {
+    "clean": (
+        CLEAN,
+        OURS | PEERS | RIVALS,
+        UNTUNED | PROTOTYPES | {"swap, prototypes": ("swap", "own")} | ON_LINEAR,
+    ),
+    "wrong": (
+        WRONG,
+        OURS | PEERS | RIVALS | {"linear, GCE": ("robust", "own")},
+        UNTUNED | PROTOTYPES | {"GCE, bank": ("robust", "bank")},
+    ),
+    "tables": (
+        TABLES,
+        OURS | RIVALS | BOOSTED,
+        UNTUNED | PROTOTYPES | ON_LINEAR | {"NCA, bank": ("nca", "bank")},
+    ),
+    "outliers": (
+        OUTLIERS,
+        LOSS | {"linear, absolute": ("robust", "own")} | BOOSTED,
+        UNTUNED | PROTOTYPES | {"linear, bank": ("robust", "bank")},
+    ),
 }
-REGRESSORS = {
-    "DRCME": methods.DRCME,
-    "DRCME, median": methods.DRCME_MEDIAN,
-    "linear, squared": methods.LINEAR,
-    "linear, absolute": methods.ROBUST_LINEAR,
-    "Nadaraya-Watson": methods.KERNEL,
-    "k-NN mean on squared": methods.KNN,
-    "k-NN median on absolute": methods.MEDIAN_KNN,
-}
 
 
-def report(study: Study, names: Sequence[str]) -> str:
-    classes = [name for name in names if COMPARED[name].num_classes]
-    numbers = [name for name in names if name not in classes]
-    tables = [
-        markdown([measure, *columns], [_row(study, name, columns, decimals) for name in rows])
-        for measure, rows, columns, decimals in (
-            ("test error, %", classes, CLASSIFIERS, 2),
-            ("mean absolute error", numbers, REGRESSORS, 3),
-        )
-        if rows
-    ]
+def report(group: str, study: Study, names: Sequence[str] | None = None) -> str:
+    settings, heads, causes = GROUPS[group]
+    rows = [name for name in settings if names is None or name in names]
+    rows.sort(key=lambda name: settings[name].held_out)
+    with_ratios = group in ("tables", "outliers")
+    tables = [_table(study, rows, columns, with_ratios) for columns in (heads, LOSS | causes)]
     return "\n\n".join(tables)
 
 
-def _row(study: Study, name: str, columns: dict[str, Method], decimals: int) -> list[str]:
-    errors = [
-        [method.score(run)["test"] for run in tuned_runs(study, name, method.head)]
-        for method in columns.values()
-    ]
-    least = min(map(sum, errors))
-    marks = ["**" if sum(seeds) == least else "" for seeds in errors]
-    cells = [f"{m}{spread(seeds, decimals)}{m}" for m, seeds in zip(marks, errors, strict=True)]
-    return [COMPARED[name].title, *cells]
+def _table(study: Study, names: list[str], columns: Columns, with_ratios: bool) -> str:
+    rows, means = [], []
+    for name in names:
+        setting = SETTINGS[name]
+        errors = [
+            errors_over_seeds(study, name, *column)
+            if column[0] in (*setting.heads, "lightgbm")
+            else []
+            for column in columns.values()
+        ]
+        means.append([np.mean(seeds) if seeds else np.inf for seeds in errors])
+        decimals = 3 if study.data(name, 0).train.targets.is_floating_point() else 2
+        cells = [spread(seeds, decimals) if seeds else "" for seeds in errors]
+        best = int(np.argmin(means[-1]))
+        cells[best] = f"**{cells[best]}**"
+        rows.append([setting.title + " †" * setting.held_out, *cells])
+    if with_ratios and names:
+        logs = np.log(np.array(means)[:, :1] / means)
+        held_out = np.array([SETTINGS[name].held_out for name in names])
+        for title, part in {"all": logs, "† alone": logs[held_out]}.items():
+            if len(part):
+                ratios = [f"{ratio:.3f}" for ratio in np.exp(part.mean(0))]
+                rows.append([f"`head.loss` ÷ column, {title}", *ratios])
+    return markdown(["", *columns], rows)
