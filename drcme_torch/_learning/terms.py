@@ -83,11 +83,16 @@ def real_peer_losses(peers: Peers, targets: Tensor) -> Tensor:
 def _standardised(targets: Tensor) -> Tensor:
     """(B, m): offsets from the median in typical deviations, far ones by their logarithm."""
     targets = targets.detach().reshape(len(targets), -1)
-    offsets = targets - targets.median(0).values
+    offsets = targets - _median(targets)
     sizes = torch.linalg.vector_norm(offsets, dim=1, keepdim=True)
     # A median ignores outliers. Leaving out zeros serves targets that are mostly one value.
     typical = sizes.where(sizes > 0, torch.nan).nanmedian().nan_to_num(1)
     return offsets / sizes.where(sizes > 0, 1) * (sizes / typical).asinh()
+
+
+def _median(values: Tensor) -> Tensor:
+    """The lower median of each column. `median(0)` fails in deterministic mode on CUDA."""
+    return values.sort(0).values[(len(values) - 1) // 2]
 
 
 def relative_errors(estimate: Tensor, targets: Tensor, options: Options) -> Tensor:
@@ -98,7 +103,7 @@ def relative_errors(estimate: Tensor, targets: Tensor, options: Options) -> Tens
         squared = options.loss_fn is None and not options.levels
         return losses.clamp_min(TINY).sqrt() if squared else losses
 
-    guess = targets.detach().median(0).values.to(estimate).expand_as(estimate)
+    guess = _median(targets.detach()).to(estimate).expand_as(estimate)
     baseline = errors(guess).mean().detach().abs()
     return errors(estimate) / baseline.where(baseline > 2 * TINY**0.5, 1)
 

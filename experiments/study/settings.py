@@ -65,20 +65,20 @@ def _with_wrong_labels(name: str, setting: Setting) -> dict[str, Setting]:
 
 def _table(name: str) -> Setting:
     draw, heads = partial(data.table, name=name), ("linear", "nca", "swap", "loss")
-    return Setting(name, draw, 1200, "table", heads, (1e-2,), 256, held_out=name not in CHOSEN_ON)
+    return Setting(name, draw, 800, "table", heads, (1e-2,), 256, held_out=name not in CHOSEN_ON)
 
 
 _DIGITS = Setting("MNIST", partial(data.digits, each=1000), 1200)
 _QUESTIONS = Setting("banking77", data.questions, 600, "text", rates=(3e-3, 1e-2))
 _CHARACTERS = Setting(
-    "Omniglot, 1,623 classes", data.characters, 1600, augmented=True, held_out=True
+    "Omniglot, 1,623 classes", data.characters, 1200, augmented=True, held_out=True
 )
 
 CLEAN = {
     "mnist": Setting(
         "full MNIST",
         data.digits,
-        6000,
+        4500,
         heads=("linear", "swap", "loss"),
         rates=(6e-3,),
         augmented=True,
@@ -88,7 +88,7 @@ CLEAN = {
     "mnist-batch-16": replace(
         _DIGITS, title="MNIST, batches of 16", steps=1500, batch_size=16, rates=(2e-3, 6e-3)
     ),
-    "numbers": Setting("1,000 classes", data.three_digit_numbers, 1200),
+    "numbers": Setting("1,000 classes", data.three_digit_numbers, 800),
     "banking": _QUESTIONS,
     "banking-10": replace(
         _QUESTIONS, title="banking77, 10 a class", draw=partial(data.questions, each=10), steps=300
@@ -111,7 +111,7 @@ BACKGROUND = replace(
     _CHARACTERS,
     title="Omniglot, background",
     draw=partial(data.characters, background=True),
-    steps=1000,
+    steps=800,
     heads=("linear", "nca", "swap", "loss"),
 )
 SETTINGS = CLEAN | WRONG | TABLES | OUTLIERS | {"background": BACKGROUND}
