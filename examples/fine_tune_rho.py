@@ -6,16 +6,16 @@ from torch.nn import functional as F
 from drcme_torch import DRCMELayer
 
 torch.manual_seed(0)
-keys, queries = torch.rand(2, 2000, 1)
-noise = torch.randn(2000) * torch.where(torch.rand(2000) < 0.1, 4.0, 0.1)
-targets, truth = (10 * keys[:, 0]).sin() + noise, (10 * queries[:, 0]).sin()
+keys, queries = torch.rand(2, 2000, 3)
+noise = torch.randn(2000) * torch.where(torch.rand(2000) < 0.1, 4.0, 0.2)
+targets, truth = (4 * keys[:, 0]).sin() + noise, (4 * queries[:, 0]).sin()
 
-for start in (0.02, 2.0):
-    head = DRCMELayer(1, rho_spacing=start, learn=["rho"])
+for start in (0.002, 2.0):
+    head = DRCMELayer(3, decay=2, rho_spacing=start, learn=["rho"])
     head.bank.add(keys, targets, ids=torch.arange(2000))
     before = F.l1_loss(head.eval()(queries), truth)
 
-    head.train()  # Soft membership, so that the gradient sees rows come and go.
+    head.train()
     optimiser = torch.optim.Adam(head.parameters(), lr=0.1)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 150)
     for _ in range(150):
@@ -27,4 +27,4 @@ for start in (0.02, 2.0):
         schedule.step()
 
     after = F.l1_loss(head.eval()(queries), truth)
-    print(f"rho_spacing {start:.2f} -> {head.rho:.2f}, error {before:.3f} -> {after:.3f}")
+    print(f"rho_spacing {start:.3f} -> {head.rho:.3f}, error {before:.3f} -> {after:.3f}")

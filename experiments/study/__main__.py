@@ -1,4 +1,4 @@
-"""python -m experiments.study [clean | wrong | tables | outliers | episodes | rho | robustness ...]"""
+"""python -m experiments.study [clean | wrong | tables | outliers | episodes | rho | robustness]"""
 
 import argparse
 from collections.abc import Callable, Sequence

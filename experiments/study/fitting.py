@@ -23,7 +23,8 @@ def fit(
     model: nn.Sequential, train: Split, setting: Setting, budget: float, rate: float, seed: int
 ) -> list[dict[str, Tensor]]:
     """The snapshots of a model made of an encoder and a head."""
-    encoder, head = model
+    encoder = model[0]
+    head: Any = model[1]
     count = len(train.targets)
     size, steps = min(setting.batch_size, count), setting.steps
     if setting.kind == "table":

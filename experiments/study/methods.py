@@ -54,13 +54,13 @@ ANSWERS: dict[str, Callable[[Embedded], Answer]] = {
 
 
 def _quick_answer(run: Run, embedded: Embedded) -> Answer:
-    """The head's answer without a search, to choose the learning rate and the snapshot by."""
+    """The answer to choose the learning rate and the snapshot by. Only outliers need a search."""
     if run.head in ("linear", "robust"):
         return own(embedded)
     if run.head == "nca":
         return kernel(embedded, (1.0,))
     has_outliers = run.setting.corruption and run.num_classes is None
-    return embedded.layer(target_radius=3.0 if has_outliers else None)
+    return bank(embedded) if has_outliers else embedded.layer()
 
 
 def best_snapshot(run: Run) -> tuple[float, int]:

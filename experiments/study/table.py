@@ -65,7 +65,7 @@ def _table(study: Study, names: list[str], columns: Columns, with_ratios: bool) 
             else []
             for column in columns.values()
         ]
-        means.append([np.mean(seeds) if seeds else np.inf for seeds in errors])
+        means.append([float(np.mean(seeds)) if seeds else np.inf for seeds in errors])
         decimals = 3 if study.data(name, 0).train.targets.is_floating_point() else 2
         cells = [spread(seeds, decimals) if seeds else "" for seeds in errors]
         best = int(np.argmin(means[-1]))

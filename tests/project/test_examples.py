@@ -38,4 +38,4 @@ def test_fine_tune_rho(printed):
     numbers = printed("fine_tune_rho.py", r"\d+\.\d+")
     (_, from_below, *first), (_, from_above, *second) = numbers[:4], numbers[4:]
     assert from_below == pytest.approx(from_above, rel=0.3)
-    assert all(after < 0.8 * before for before, after in (first, second))
+    assert all(after < 0.85 * before for before, after in (first, second))

@@ -1,97 +1,138 @@
-"""The study's data, its baselines, and a miniature of the whole."""
+"""The study's data, its baselines, and a miniature of the whole on made-up sets."""
 
 import functools
 import re
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.neighbors import KNeighborsRegressor
 
 from experiments import digits
-from experiments.study import confidence, methods, rho, robustness, runs
+from experiments.datasets import Split
+from experiments.study import episodes, heads, rho, robustness, runs
 from experiments.study.__main__ import main
-from experiments.study.runs import Run, Study
+from experiments.study.data import Sources
 from experiments.study.settings import SETTINGS
+
+pytestmark = pytest.mark.filterwarnings("ignore:most rows of this batch")
 
 
 @pytest.fixture(scope="module")
-def study(tmp_path_factory):
+def sources(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("study"), np.random.default_rng(0)
+    for name in ("tables", "omniglot", "banking77"):
+        (folder / name).mkdir()
+    x = random.normal(size=(600, 3))
+    frame = pd.DataFrame(x).assign(target=x[:, 0] + abs(x[:, 1]))
+    frame.to_csv(folder / "tables" / "concrete.csv.gz", index=False)
+
+    y, drawer = np.divmod(np.arange(40 * 20), 20)
+    shapes = random.integers(128, size=(40, 4, 4)).repeat(7, 1).repeat(7, 2)
+    images = (shapes[y] + random.integers(32, size=(800, 28, 28))).astype("uint8")
+    np.savez(
+        folder / "omniglot" / "omniglot28.npz", x=images, y=y, drawer=drawer, evaluation=y < 20
+    )
+
+    y = np.arange(1200) % 4
+    points = np.eye(8)[y] + 0.2 * random.normal(size=(1200, 8))
+    rows = {
+        "train": points[:900],
+        "train_labels": y[:900],
+        "test": points[900:],
+        "test_labels": y[900:],
+    }
+    np.savez(folder / "banking77" / "minilm.npz", **rows, off_topic=points[:1])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(digits, "mnist_data", functools.cache(digits.mnist_data))
-        yield Study("mlxtend", None, tmp_path_factory.mktemp("study"), 1, 1.0, False)
+        yield Sources(folder, "mlxtend")
 
 
-def report(study, part, *arguments):
-    main([part, "--data", "mlxtend", "--seeds", "1", "--out", str(study.out), *arguments])
-    rows = (study.out / f"{part}.md").read_text().splitlines()[2:]
-    return [[float(n) for n in re.findall(r"\| \**(-?\d+\.\d+)", row)] for row in rows]
+def report(sources, part, *arguments, budget=0.1):
+    """The numbers in each row of the part's tables."""
+    shared = f"--data mlxtend --seeds 1 --budget {budget}".split()
+    main(
+        [part, *shared, "--data-dir", str(sources.folder), "--out", str(sources.folder), *arguments]
+    )
+    rows = (sources.folder / f"{part}.md").read_text("utf-8").splitlines()
+    numbers = [[float(n) for n in re.findall(r"\| \**(-?\d+\.\d+)", row)] for row in rows]
+    return [row for row in numbers if row]
 
 
-@pytest.mark.parametrize(("name", "share"), [("wrong-40", 0.4), ("digit-outliers", 0.1)])
-def test_only_training_targets_are_corrupted(study, name, share):
+@pytest.mark.parametrize(("name", "share"), [("mnist-wrong-40", 0.4), ("concrete-outliers", 0.1)])
+def test_only_training_targets_are_corrupted(sources, name, share):
     torch.manual_seed(0)
-    clean, data = SETTINGS[name].draw(study.digits), SETTINGS[name].data(study.digits, 0)
+    clean, data = SETTINGS[name].draw(sources), SETTINGS[name].data(sources, 0)
     changed = [(a.targets != b.targets).float().mean() for a, b in zip(clean, data, strict=True)]
-    assert changed == [pytest.approx(share, abs=0.02), 0, 0]
+    assert changed == [pytest.approx(share, abs=0.04), 0, 0]
 
 
-def test_the_test_cars_are_fixed_and_held_out(study):
-    first, second = (SETTINGS["cars"].data(study.digits, seed) for seed in range(2))
-    assert torch.equal(first.test.targets, second.test.targets)
-    assert len(torch.cat([split.inputs for split in first]).unique(dim=0)) == 392
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("omniglot", [600, 80, 120]),
+        ("background", [300, 40, 60]),
+        ("banking", [765, 135, 300]),
+        ("concrete", [360, 120, 120]),
+    ],
+)
+def test_the_splits_share_no_row(sources, name, sizes):
+    inputs = [split.inputs for split in SETTINGS[name].data(sources, 1)]
+    assert list(map(len, inputs)) == sizes and len(torch.cat(inputs).unique(dim=0)) == sum(sizes)
 
 
-def test_three_digit_numbers_have_a_thousand_classes(study):
-    train = SETTINGS["many-classes"].data(study.digits, 0).train
+def test_three_digit_numbers_have_a_thousand_classes(sources):
+    train = SETTINGS["numbers"].data(sources, 0).train
     assert train.targets.bincount().tolist() == [20] * 1000
     assert not train.inputs[..., 14:, 14:].any()
 
 
-def test_the_neighbour_baselines_are_what_they_are_called(study):
-    run = Run(study, "cars", "linear", 6e-3, 0)
-    train, _, test = run.embedded
-    for method, choice, options in [
-        (methods.KNN, 5, {"n_neighbors": 5}),
-        (methods.KERNEL, 1.0, {"n_neighbors": 234, "weights": lambda d: 2.718281828**-d}),
-    ]:
-        expected = KNeighborsRegressor(**options).fit(*train).predict(test.inputs)
-        assert method.answer(run, test.inputs, choice).numpy() == pytest.approx(expected, rel=1e-3)
+def test_an_episode_never_shows_its_query():
+    queries, support = episodes.draw_episode(torch.arange(600).view(30, 20, 1), 20, 5)
+    assert (support // 20 == queries[:, None] // 20).all() and len((queries // 20).unique()) == 20
+    assert not torch.isin(queries, support).any()
 
 
-def test_tied_queries_share_their_errors():
-    correct = torch.tensor([0.0] * 5 + [1.0] * 95, dtype=torch.float64)
-    assert confidence.errors_kept(torch.zeros(100), correct) == pytest.approx([5] * 31)
-    ranked = confidence.errors_kept(torch.arange(100), correct)
-    assert (ranked[0], ranked[-1]) == (0, pytest.approx(5))
+def test_the_nca_rule_is_the_kernel_mean_of_the_other_rows():
+    train, queries = Split(torch.randn(50, 3), torch.randn(50)), torch.randn(7, 3)
+    model = KNeighborsRegressor(49, weights=lambda distances: np.exp(-distances))
+    left_out = model.fit(*train).predict(None)[:10]
+    loss = heads.NCA(robust=False).loss(*train, 10)
+    assert loss.item() == pytest.approx(((left_out - train.targets[:10].numpy()) ** 2).mean(), 1e-3)
+    expected = model.set_params(n_neighbors=50).predict(queries)
+    assert heads.kernel_mean(queries, train, None, 1.0).numpy() == pytest.approx(expected, abs=1e-4)
 
 
-def test_every_head_learns_and_a_second_call_trains_nothing(study, monkeypatch):
-    arguments = "--settings", "cars", "--budget", "0.3"
-    (errors,) = report(study, "table", *arguments)
-    assert len(errors) == 7 and max(errors) < 4  # Guessing the mean is 6.5 off.
+def test_every_regressor_learns_and_a_second_call_trains_nothing(sources, monkeypatch):
+    tables = report(sources, "tables", "--settings", "concrete", budget=0.3)
+    errors, ratios = tables[:2]
+    assert len(errors) == 5 and max(errors) < 0.5  # Guessing the mean is 1 off.
+    assert ratios == pytest.approx([errors[0] / error for error in errors], rel=0.02)
     monkeypatch.delattr(runs, "fit")
-    assert report(study, "table", *arguments) == [errors]
+    assert report(sources, "tables", "--settings", "concrete", budget=0.3) == tables
 
 
-def test_every_classifier_beats_chance(study):
-    (errors,) = report(study, "table", "--settings", "labels-100", "--budget", "0.05")
-    assert len(errors) == 6 and max(errors) < 70
+def test_every_classifier_learns_despite_wrong_labels(sources):
+    errors = report(sources, "wrong", "--settings", "banking-wrong-20")[0]
+    assert len(errors) == 6 and max(errors) < 10
+
+
+def test_episodes_of_unseen_classes_beat_chance(sources, monkeypatch):
+    monkeypatch.setattr(episodes, "EPISODES", 5)
+    errors = torch.tensor(report(sources, "episodes", budget=0.02))
+    assert errors.shape == (6, 4) and errors.max() < 50
 
 
 @pytest.mark.parametrize(
     ("part", "module", "name", "shape"),
     [
-        ("rho", rho, "cars-outliers", (2, 5)),
-        ("robustness", robustness, "labels-100", (3, 3)),
-        ("confidence", confidence, "labels-100", (1, 5)),
+        ("rho", rho, "concrete-outliers", (2, 6)),
+        ("rho", rho, "banking-wrong-20", (4, 6)),
+        ("robustness", robustness, "banking-wrong-20", (3, 3)),
     ],
 )
-def test_each_measurement_gives_a_table_and_a_plot(study, monkeypatch, part, module, name, shape):
+def test_each_measurement_gives_a_table_and_a_plot(sources, monkeypatch, part, module, name, shape):
     monkeypatch.setattr(module, "NAMES", (name,))
-    assert torch.tensor(report(study, part, "--budget", "0.05")).shape == shape
-    assert (study.out / f"{part}.png").stat().st_size > 5000
-
-
-def test_a_new_class_gains_from_more_rows(study):
-    new_digit = report(study, "new-class", "--budget", "0.05")[0]
-    assert new_digit[0] < new_digit[-1] and new_digit[-1] > 50
+    assert torch.tensor(report(sources, part)).shape == shape
+    assert (sources.folder / f"{part}.png").stat().st_size > 5000
