@@ -56,7 +56,7 @@ def sift(
     queries, threads = len(points), torch.get_num_threads()
     work = (queries + TOGETHER) * keys.size // 64 + queries * wanted * 70
     # A few queries would each read all the codes, so the threads share out the codes instead.
-    parts = threads if queries <= TOGETHER * threads and keys.size > 2**22 else 1
+    parts = threads if queries <= TOGETHER * threads and keys.size > 2**21 else 1
     block = min(BLOCK, TOGETHER * math.ceil(queries * parts / threads / TOGETHER), queries)
     distances, indices = (
         np.empty((queries, parts, wanted)),
