@@ -26,7 +26,7 @@ PEER_WEIGHT = 0.5
 # The solver's gradient to the encoder is noisy: it comes from a few rows.
 SOLVER_WEIGHT = 0.02
 # A larger batch is judged in parts, so that time and memory do not grow with its square.
-MAX_PEERS = 2048
+MAX_PEERS = 1024
 # With fewer classes, even a small batch holds enough pairs.
 MANY_CLASSES = 32
 

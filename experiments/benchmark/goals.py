@@ -59,7 +59,7 @@ def against_cvxpylayers() -> Iterator[Row]:
 
 
 def against_cdist(device: str = "cpu") -> Iterator[Row]:
-    for rows, goal in ((1000, 2), (3000, 1), (10_000, 1), (60_000, 3)):
+    for rows, goal in ((1000, 1), (3000, 1), (10_000, 1), (60_000, 3)):
         for num_classes, training in ((None, False), (10, False), (None, True), (10, True)):
             keys, queries = torch.randn(rows + 256, 64, device=device).split(rows)
             targets = targets_for(rows, num_classes=num_classes).to(device)

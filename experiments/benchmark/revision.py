@@ -64,6 +64,11 @@ def measured(checkout: Path) -> dict[str, Any]:
         return torch.load(path)
 
 
+def _agree(new: torch.Tensor, old: torch.Tensor) -> bool:
+    """To float32 rounding, on the scale of the largest entry."""
+    return new.shape == old.shape and bool((new - old).abs().max() <= 1e-6 * old.abs().max())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compare this checkout with an earlier one.")
     parser.add_argument("before", type=Path, help="the folder of the earlier checkout")
@@ -82,7 +87,7 @@ def main() -> None:
             )
             cells += [f"{new:.2f}", f"{new / old - 1:+.0%}"]
         pairs = zip(after[0][name][1], expected, strict=True)
-        same = all(a.shape == b.shape and torch.allclose(a, b, 1e-5, 1e-6) for a, b in pairs)
+        same = all(_agree(*pair) for pair in pairs)
         moved |= not same
         verdict = ("same" if expected else "") if same else "**moved**"
         print("|", " | ".join([name, *cells, verdict]), "|")

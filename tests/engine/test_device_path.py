@@ -48,3 +48,14 @@ def test_a_call_multiplies_in_float32_and_seldom_waits_for_the_host(num_classes)
 def test_the_operators_are_kept_out_of_cuda_graphs():
     for operator in (torch.ops.drcme.estimate, torch.ops.drcme.estimate_backward):
         assert torch.Tag.cudagraph_unsafe in operator.default.tags
+
+
+@pytest.mark.parametrize("num_classes", [None, 10])
+@pytest.mark.parametrize("route", ["swap", "loss", "loss with prototypes"])
+def test_a_training_step_seldom_waits_for_the_host_and_is_deterministic(route, num_classes):
+    head = DRCMELayer(32, num_classes=num_classes, learn=["prototypes"] * (route != "loss"))
+    embeddings, targets = torch.randn(128, 32, requires_grad=True), targets_for(128, num_classes)
+    with Recorded() as step:
+        (head(embeddings).sum() if route == "swap" else head.loss(embeddings, targets)).backward()
+    assert len(step.waits) <= (0 if route == "swap" else 3), step.waits
+    assert not {"aten.median.dim", "aten.nanmedian.dim"} & step.names
