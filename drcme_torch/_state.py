@@ -169,8 +169,8 @@ class LayerState(nn.Module):
         parameter = getattr(self, name)
         return parameter.to(working_device(parameter.device))
 
-    def _with_parameters(self, value: Tensor, prototypes: bool = True) -> Tensor:
-        """DistributedDataParallel needs every parameter in every step's graph."""
-        return sum(
-            (0 * parameter.sum().to(value) for parameter in self.parameters(prototypes)), value
-        )
+    def _with_parameters(self, value: Tensor, prototypes: bool = False) -> Tensor:
+        """DistributedDataParallel needs every parameter in every step's graph, used or not."""
+        for parameter in self.parameters() if prototypes else self._setting_parameters():
+            value = value + 0 * parameter.sum().to(value)
+        return value

@@ -206,14 +206,16 @@ class DRCMELayer(LayerState):
             >>> head(torch.randn(2, 5, 8), torch.randn(100, 8), torch.randn(100, 3)).shape
             torch.Size([2, 5, 3])
         """
-        is_own = keys is None and targets is None
-        if self.prototypes is not None and is_own and (self.training or not len(self.bank)):
+        prototypes = self.prototypes if keys is None and targets is None else None
+        if prototypes is not None and (self.training or not len(self.bank)):
             checks.check_width("queries", queries, self.in_features)
-            return self._with_parameters(self.prototypes(queries, self._fixed), prototypes=False)
+            return self._with_parameters(prototypes(queries, self._fixed))
         rows = keys, targets, ids, groups, mask, weights
         if not self.training:
             return self._estimate(queries, *rows)
-        return self._with_parameters(operator.untraced(self._estimate)(queries, *rows))
+        return self._with_parameters(
+            operator.untraced(self._estimate)(queries, *rows), prototypes=True
+        )
 
     @through_cpu
     def solve(
@@ -328,7 +330,7 @@ class DRCMELayer(LayerState):
         """
         criterion = Criterion(self.bank.schema, weight, ignore_index, label_smoothing, reduction)
         loss = operator.untraced(loss_of)(self, embeddings, targets, ids, groups, criterion)
-        return self._with_parameters(loss)
+        return self._with_parameters(loss, prototypes=not self.training)
 
     @through_cpu
     def tune(

@@ -129,3 +129,9 @@ def widened(values: Tensor) -> Tensor:
     wide_integers = values.dtype in (torch.int32, torch.int64)
     dtype = torch.float64 if wide_integers else working_dtype(values)
     return values if values.dtype == dtype else values.to(dtype)
+
+
+def as_rows(vectors: Tensor) -> Tensor:
+    """(..., D) vectors as (B, D), in float32 or float64."""
+    vectors = widened(vectors)
+    return vectors if vectors.ndim == 2 else vectors.reshape(-1, vectors.shape[-1])

@@ -34,10 +34,12 @@ class Criterion:
         self.schema.check_widths("embeddings", embeddings, targets)
         kept = None
         if count and not targets.is_floating_point():
-            targets = targets.long()
-            ignored = targets == self.ignore_index
-            if ignored.any():
-                targets, kept = targets.masked_fill(ignored, 0), ~ignored.flatten()
+            labels = targets.long().flatten()
+            least, most = map(int, labels.aminmax()) if len(labels) else (0, 0)
+            if 0 <= least <= most < count and not least <= self.ignore_index <= most:
+                return labels, None
+            ignored = labels.view_as(targets) == self.ignore_index
+            targets, kept = labels.view_as(targets).masked_fill(ignored, 0), ~ignored.flatten()
         checks.check_targets(targets, count, self.schema.bounds)
         return targets.reshape(leading.numel(), *targets.shape[len(leading) :]), kept
 
@@ -61,7 +63,7 @@ class Criterion:
         if self.reduction != "mean":
             return losses.sum() if self.reduction == "sum" else losses
         if self.weight is None or targets.ndim > 1:
-            return losses.sum() / max(len(losses), 1)
+            return losses.mean() if len(losses) else losses.sum()
         total = self.weight.to(losses)[targets].sum()
         return losses.sum() / total.where(total > 0, 1)
 

@@ -13,16 +13,16 @@ from .._bank import processes
 from .._inputs import checks
 from .._inputs.checks import Labels
 from .._inputs.options import SETTINGS, Options
+from .._runtime.devices import without_autocast
 from .._solvers.losses import prediction_losses
-from . import terms
+from . import fused_loss, terms
 from .criterion import Criterion
+from .formulas import PEER_WEIGHT
 from .peers import Peers
 
 if TYPE_CHECKING:
     from ..layer import DRCMELayer
 
-# Beside class prototypes. More makes the classes tighter, but fits wrong labels sooner.
-PEER_WEIGHT = 0.5
 # The solver's gradient to the encoder is noisy: it comes from a few rows.
 SOLVER_WEIGHT = 0.02
 # A larger batch is judged in parts, so that time and memory do not grow with its square.
@@ -41,10 +41,10 @@ def loss_of(
 ) -> Tensor:
     """The loss of (..., D) embeddings, in the head's mode."""
     targets, kept = criterion.rows(embeddings, targets)
-    if head.options.distance == "precomputed":
+    if head._fixed.distance == "precomputed":
         raise ValueError("loss needs embeddings: with precomputed distances, score the output")
     name, tags = checks.as_tags(ids, groups, embeddings)
-    batch = [checks.widened(embeddings).reshape(-1, head.in_features), targets]
+    batch = [checks.as_rows(embeddings), targets]
     batch += [] if tags is None else [tags.flatten()]
     if kept is not None:
         batch = [column[kept] for column in batch]
@@ -52,7 +52,7 @@ def loss_of(
         batch = [processes.whole_batch(column) for column in batch]
     points, targets, tags = batch[0], batch[1], None if tags is None else batch[2]
 
-    with torch.autocast(points.device.type, enabled=False):
+    with without_autocast(points):
         if head.training:
             losses = _training_losses(head, points, targets, tags, criterion)
         else:
@@ -78,18 +78,25 @@ def _plain_losses(
 def _training_losses(
     head: "DRCMELayer", points: Tensor, targets: Tensor, tags: Tensor | None, criterion: Criterion
 ) -> Tensor:
-    if not len(points) or not checks.all_finite(points):
-        return math.nan * points.sum(1)  # So that a gradient scaler skips the step.
-    options = head.options
+    options, prototypes = head.options, head.prototypes
     tags = torch.arange(len(points), device=points.device) if tags is None else tags
     targets = (
         criterion.smoothed(targets, points) if options.num_classes else checks.widened(targets)
     )
-    losses = criterion.weighted(_in_parts(points, targets, tags, options), targets)
-    if head.prototypes is None:
+    estimate = None if prototypes is None else prototypes(points, options)
+    if estimate is None:
         _warn_of_lone_rows(targets, options)
+    is_small = 0 < len(points) <= MAX_PEERS
+    if is_small and fused_loss.is_usual(points, targets, options) and not _needs_solver(options):
+        usual = fused_loss.class_losses(points, targets, tags, estimate, options)
+        if usual is not None:
+            return criterion.weighted(usual, targets)
+    if not len(points) or not checks.all_finite(points):
+        # Not finite, so that a gradient scaler skips the step.
+        return math.nan * (points.sum(1) + (0 if estimate is None else estimate.sum()))
+    losses = criterion.weighted(_in_parts(points, targets, tags, options), targets)
+    if estimate is None:
         return losses
-    estimate = head.prototypes(points, options)
     if options.num_classes is None:
         return losses + terms.relative_errors(estimate, targets, options)
     return PEER_WEIGHT * losses + terms.class_prototype_losses(estimate, targets, criterion.weight)

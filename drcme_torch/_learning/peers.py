@@ -6,19 +6,10 @@ from .._engine.membership import soft_membership
 from .._inputs.options import Options
 from .._search.distances import pairwise
 from .._solvers.classes import share
+from .formulas import FARTHEST, RHO, TINY, smoothing_of
 
-# The smoothing, as a share of the standard deviation of the batch's distances.
-SMOOTHING = 0.5
-# Its range, as shares of their mean. The top binds with a handful of classes, where a wider
-# neighbourhood would never be pure and the encoder would go on to fit noise.
-SMOOTHING_RANGE = (1e-3, 0.15)
 # Real targets must be told apart more finely than classes.
 REAL_SMOOTHING = 0.4
-# Rho, in units of the smoothing. Any loss on a worst case grows with rho, so it is not the layer's.
-RHO = 0.1
-# Rows farther out, in the same units, weigh e^-40: subnormal numbers would be very slow.
-FARTHEST = 40.0
-TINY = 1e-30
 
 
 class Peers:
@@ -55,5 +46,4 @@ class Peers:
         weights = weights / weights.sum().clamp_min(1)
         mean = distances @ weights
         deviation = ((distances - mean).square() @ weights).clamp_min(TINY).sqrt()
-        least, most = (bound * mean for bound in SMOOTHING_RANGE)
-        return (SMOOTHING * deviation).clamp(least, most).clamp_min(TINY)
+        return smoothing_of(mean, deviation)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .._bank.rows import Schema
 from .._inputs import checks
 from .._inputs.options import Options
+from .._runtime.devices import without_autocast
 from .._search.distances import pairwise, unit_length
 
 REAL_ROWS = 32
@@ -58,26 +59,30 @@ class Prototypes(nn.Module):
         """Log-probabilities or estimates for (..., D) queries, in float32 or float64."""
         if not self.training and not torch.compiler.is_compiling():
             checks.check_finite("queries", queries)
-        points = checks.widened(queries).reshape(-1, queries.shape[-1])
+        points = checks.as_rows(queries)
         if options.distance == "cosine":
             points = unit_length(points) * math.sqrt(points.shape[1])
-        with torch.autocast(points.device.type, enabled=False):
+        with without_autocast(points):
             logits = -POWER * self._squared_distances(points, options).log1p()
             estimate = self._estimate(points, logits)
         if options.bounds is not None and not self.training:
             estimate = estimate.clamp(*options.bounds)
+        if queries.ndim == 2:
+            return estimate
         return estimate.view(queries.shape[:-1] + estimate.shape[1:])
 
     def _squared_distances(self, points: Tensor, options: Options) -> Tensor:
+        """Constant factors ride on other operations: a call costs more than its arithmetic."""
         # At first a vector of numbers of size 1 gets length 1. The scale can only halve: at a high
         # learning rate it would otherwise fall to 0 in the first steps, and stay there.
-        growth = (SCALE_GAIN * self.log_scale.to(points)).exp()
-        scale = (1 + growth) / (2 * math.sqrt(points.shape[1]))
-        points, keys = points * scale, KEY_GAIN * self.keys.to(points)
+        growth = (SCALE_GAIN * self.log_scale.to(points.dtype)).exp()
+        keys, unit = self.keys.to(points.dtype), 1 / (2 * math.sqrt(points.shape[1]))
+        points = points + points * growth
         if callable(options.distance):
-            return pairwise(points, keys, options).square()
-        lengths = points.square().sum(1, keepdim=True) + keys.square().sum(1)
-        return torch.addmm(lengths, points, keys.T, alpha=-2).relu()
+            return pairwise(unit * points, KEY_GAIN * keys, options).square()
+        lengths = (points * points).sum(1, keepdim=True)
+        lengths = lengths.add((keys * keys).sum(1), alpha=(KEY_GAIN / unit) ** 2)
+        return lengths.addmm(points, keys.T, beta=unit**2, alpha=-2 * unit * KEY_GAIN)
 
     def _estimate(self, points: Tensor, logits: Tensor) -> Tensor:
         if self.targets is None or self.slope is None:

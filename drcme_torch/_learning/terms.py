@@ -13,12 +13,9 @@ from .._engine.readouts import Estimate
 from .._inputs.options import Options
 from .._inputs.request import Support
 from .._solvers.losses import prediction_losses
-from .peers import TINY, Peers
+from .formulas import TINY, low_share, noisiness
+from .peers import Peers
 
-# A share is low under this many times its chance level, and under a half.
-LOW = 4.0
-# The floor under all shares reaches that level once this part of the rows has a low one.
-NOISY = 0.35
 # Real targets agree by 1/e at this share of their typical deviation.
 TOLERANCE = 0.4
 # The floor of their share: an outlier, with which no row agrees, has little pull.
@@ -50,16 +47,10 @@ def class_prototype_losses(logs: Tensor, targets: Tensor, weight: Tensor | None)
 
 @torch.no_grad()
 def _floor(shares: Tensor, targets: Tensor, chance: Tensor, count: Tensor) -> Tensor:
-    """A floor under the shares, which stops the pull of the rows with low ones.
-
-    Many such rows point to wrong labels. A few are just hard, and worth learning.
-    """
-    level = (LOW * chance).clamp_max(0.5)
+    """A floor under the shares, which stops the pull of the rows with low ones."""
+    level = low_share(chance)
     attainable = 1 if targets.ndim == 1 else targets.square().sum(1)
-    low = (shares < level * attainable).sum().to(shares)
-    # The square of their part of the rows, from pairs, so that small batches do not inflate it.
-    squared = low * (low - 1) / (count * (count - 1)).clamp_min(1)
-    return level * (squared / NOISY**2).clamp_max(1)
+    return level * noisiness((shares < level * attainable).sum().to(shares), count)
 
 
 def _surprise(log_shares: Tensor, floor: Tensor) -> Tensor:

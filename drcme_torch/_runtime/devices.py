@@ -1,5 +1,6 @@
-"""Apple's MPS has no float64, so its tensors are answered on the CPU."""
+"""The precision that work is done in. MPS has no float64, so its tensors go through the CPU."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -15,6 +16,13 @@ R = TypeVar("R")
 def working_device(device: torch.device) -> torch.device:
     """Where the work for tensors on this device is done."""
     return torch.device("cpu") if device.type == "mps" else device
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Autocast off on this tensor's device. Asking first is much the quicker way."""
+    device = tensor.device.type
+    is_on = torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def through_cpu(call: Callable[P, R]) -> Callable[P, R]:

@@ -13,6 +13,14 @@ def minimum(a: Tensor, b: Tensor) -> Tensor:
     return a.minimum(b)
 
 
+def at_least(a: Tensor, least: Tensor | float) -> Tensor:
+    return a.clamp_min(least)
+
+
+def at_most(a: Tensor, most: float) -> Tensor:
+    return a.clamp_max(most)
+
+
 def relu(a: Tensor) -> Tensor:
     return a.relu()
 
@@ -26,8 +34,14 @@ def power(a: Tensor, exponent: float) -> Tensor:
 
 
 @overload(minimum)
+@overload(at_most)
 def _minimum(a, b) -> Any:  # type: ignore[no-untyped-def]
     return lambda a, b: min(a, b)
+
+
+@overload(at_least)
+def _at_least(a, b) -> Any:  # type: ignore[no-untyped-def]
+    return lambda a, b: max(a, b)
 
 
 @overload(relu)

@@ -9,6 +9,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._inputs.request import Request
+from .._runtime.devices import without_autocast
 from . import blocks
 from .cpu.heap import FAR
 from .cpu.packing import METRICS
@@ -41,7 +42,7 @@ def nearest(request: Request, wanted: int) -> Neighbours:
             distances = ScannedDistances.apply(points, keys, distances, indices, metric)
         indices = indices if request.keys.is_shared else indices % request.rows
     else:
-        with torch.autocast(request.points.device.type, enabled=False):
+        with without_autocast(request.points):
             distances, indices, beyond = blocks.search(request, wanted)
     if wanted == request.rows:
         beyond = torch.full_like(beyond, FAR)

@@ -17,6 +17,7 @@ from drcme_torch import drcme, solve
 from drcme_torch.sklearn import DRCMEClassifier, DRCMERegressor
 
 from ..datasets import INTENTS, load_banking77
+from ..digits import Encoder
 from . import peers
 from .timing import Call, as_call, in_new_process, in_turn, side_by_side
 from .workloads import embeddings, episodes, filled, targets_for, training_step
@@ -141,10 +142,12 @@ def against_faiss() -> Iterator[Row]:
 
 
 def against_linear() -> Iterator[Row]:
+    goals = {"the swap": 0.05, "`head.loss`": 0.1, "`head.loss` with prototypes": 0.1}
     for name, width in (("`train_mnist`'s encoder", 16), ("one twice as wide", 32)):
-        steps = [training_step(width, route) for route in ("linear", "swap", "loss")]
-        other, *times = side_by_side(*steps, rounds=21)
-        for route, own, goal in zip(("the swap", "`head.loss`"), times, (0.05, 0.1), strict=True):
+        encoder = Encoder(width)  # Shared: where its weights lie moves a step by a few percent.
+        steps = [training_step(encoder, route) for route in ("linear", "swap", "loss", "both")]
+        other, *times = side_by_side(*steps, seconds=0.05, rounds=61)
+        for (route, goal), own in zip(goals.items(), times, strict=True):
             met = "yes" if own <= (1 + goal) * other else "**no**"
             what = f"training step by {route}, linear head; {name}"
             yield what, f"{own:.3g}", f"{other:.3g}", f"{own / other - 1:+.1%}", f"{goal:+.0%}", met

@@ -1,0 +1,47 @@
+"""The formulas of the training loss, which its torch terms and its kernels share."""
+
+from numba.extending import register_jitable
+
+from .._engine.formulas import Value
+from .._runtime.elementwise import at_least, at_most, minimum
+
+TINY = 1e-30
+# The smoothing, as a share of the standard deviation of the batch's distances.
+SMOOTHING = 0.5
+# Its range, as shares of their mean. The top binds with a handful of classes, where a wider
+# neighbourhood would never be pure and the encoder would go on to fit noise.
+LEAST_SMOOTHING, MOST_SMOOTHING = 1e-3, 0.15
+# Rho, in units of the smoothing. Any loss on a worst case grows with rho, so it is not the layer's.
+RHO = 0.1
+# Rows farther out, in the same units, weigh e^-40: subnormal numbers would be very slow.
+FARTHEST = 40.0
+# A share is low under this many times its chance level, and under a half.
+LOW = 4.0
+# The floor under all shares reaches that level once this part of the rows has a low one.
+NOISY = 0.35
+# Beside class prototypes. More makes the classes tighter, but fits wrong labels sooner.
+PEER_WEIGHT = 0.5
+
+
+@register_jitable
+def smoothing_of(mean: Value, deviation: Value) -> Value:
+    """From the mean and the standard deviation of the distances between peers."""
+    smoothing = minimum(SMOOTHING * deviation, MOST_SMOOTHING * mean)
+    return at_least(at_least(smoothing, LEAST_SMOOTHING * mean), TINY)
+
+
+@register_jitable
+def low_share(chance: Value) -> Value:
+    """The share under which a row's label looks wrong."""
+    return at_most(LOW * chance, 0.5)
+
+
+@register_jitable
+def noisiness(low: Value, count: Value) -> Value:
+    """From 0 to 1: the part of `low_share` that is the floor, if `low` of `count` rows are low.
+
+    Many such rows point to wrong labels. A few are just hard, and worth learning.
+    """
+    # The square of their part of the rows, from pairs, so that small batches do not inflate it.
+    squared = low * (low - 1) / at_least(count * (count - 1), 1.0)
+    return at_most(squared / NOISY**2, 1.0)

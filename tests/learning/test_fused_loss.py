@@ -1,0 +1,72 @@
+"""The kernels of the usual batch against the torch terms, which float64 embeddings take."""
+
+import copy
+
+import pytest
+import torch
+
+from drcme_torch import DRCMELayer
+from drcme_torch._learning import fused_loss
+
+pytestmark = pytest.mark.filterwarnings("ignore:most rows of this batch")
+
+
+def batch(layout, rows, classes):
+    labels = torch.randint(classes, (rows,))
+    noise, centres = torch.randn(rows, 7), torch.randn(classes, 7)[labels]
+    points = {
+        "noise": noise,
+        "clusters": 2 * centres + noise,
+        "tight clusters": 8 * centres + noise,
+        "half wrong": 2 * centres.where(torch.rand(rows, 1) < 0.5, centres.flip(0)) + noise,
+        "nearly equidistant": torch.eye(7)[torch.arange(rows) % 7] + 0.05 * noise,
+        "lattice": torch.randint(-3, 4, (rows // 2 + 1, 7)).float(),
+    }[layout]
+    if layout == "lattice":  # Centred, so that both precisions see the same ties.
+        points = torch.cat([points[: rows // 2], -points[: rows // 2], 0 * points[: rows % 2]])
+    return points, labels
+
+
+def loss_and_gradients(head, points, labels, pull, **arguments):
+    points = points.clone().requires_grad_()
+    losses = head.loss(points, labels, reduction="none", **arguments)
+    return losses, *torch.autograd.grad(losses, [points, *head.parameters()], pull.to(losses))
+
+
+@pytest.mark.parametrize("learn", [[], ["prototypes"]])
+@pytest.mark.parametrize(
+    "layout", ["noise", "clusters", "tight clusters", "half wrong", "nearly equidistant", "lattice"]
+)
+def test_losses_and_gradients_are_those_of_the_torch_terms(learn, layout, monkeypatch):
+    calls, usual = [], fused_loss.class_losses
+    monkeypatch.setattr(fused_loss, "class_losses", lambda *a: calls.append(1) or usual(*a))
+    cases = [(3, 2), (17, 3), (40, 12), (64, 2), (129, 10), (50, 200)]
+    for number, (rows, classes) in enumerate(cases):
+        distance = "cosine" if number % 3 == 1 and layout != "lattice" else "euclidean"
+        head = DRCMELayer(7, num_classes=classes, learn=learn, distance=distance)
+        points, labels = batch(layout, rows, classes)
+        arguments = {"groups": torch.arange(rows) // 2} if number % 2 else {}
+        arguments |= {"weight": torch.rand(classes)} if number > 2 else {}
+        pull = torch.randn(rows)
+        actual = loss_and_gradients(head, points, labels, pull, **arguments)
+        wide = copy.deepcopy(head).double()
+        expected = loss_and_gradients(wide, points.double(), labels, pull, **arguments)
+        for got, wanted in zip(actual, expected, strict=True):
+            scale = max(float(wanted.detach().abs().max()), 0.1)
+            torch.testing.assert_close(got.double(), wanted, rtol=0, atol=3e-4 * scale)
+    assert len(calls) == len(cases)
+
+
+def test_labels_may_change_before_the_backward_pass():
+    head, (points, labels) = DRCMELayer(7, num_classes=3), batch("clusters", 30, 3)
+    (expected,) = torch.autograd.grad(head.loss(points.requires_grad_(), labels), points)
+    loss = head.loss(points, labels)
+    labels.zero_()
+    assert torch.equal(torch.autograd.grad(loss, points)[0], expected)
+
+
+def test_a_kept_graph_gives_the_same_gradient_again():
+    head, (points, labels) = DRCMELayer(7, num_classes=3), batch("clusters", 30, 3)
+    loss = head.loss(points.requires_grad_(), labels)
+    first, second = (torch.autograd.grad(loss, points, retain_graph=True)[0] for _ in range(2))
+    assert first.any() and torch.equal(first, second)
