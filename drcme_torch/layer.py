@@ -37,7 +37,7 @@ from ._learning.criterion import Criterion, Reduction
 from ._learning.grid import complete_grid
 from ._learning.loss import loss_of
 from ._learning.probabilities import calibrated
-from ._learning.scored import Scored, scored_rows, support_of
+from ._learning.scored import Scored, scored_rows
 from ._learning.tuning import ScoreName, Tuning, best_of
 from ._runtime.devices import through_cpu
 from ._state import TYPICAL_ROWS, LayerState
@@ -586,7 +586,7 @@ class DRCMELayer(LayerState):
             return Support(keys, targets, weights, mask)
         if keys is not None or weights is not None:
             raise ValueError("got keys or weights without targets: give targets too, or neither")
-        bank, sharded = self.bank.snapshot, self.bank.is_shard
+        bank, sharded = self.bank._to_answer_from(), self.bank.is_shard
         if not len(bank) and not sharded:
             raise ValueError(
                 "the bank is empty: call bank.fill or bank.add, or pass keys and targets. To train "
@@ -597,8 +597,8 @@ class DRCMELayer(LayerState):
                 f"got {name}, but the bank's rows were given no {name}: add them with {name}"
             )
         key_tags = None if tags is None else bank.rows[name]
-        return support_of(
-            bank, self._fixed, mask=mask, key_tags=key_tags, query_tags=tags, sharded=sharded
+        return bank.support(
+            self._fixed, mask=mask, key_tags=key_tags, query_tags=tags, sharded=sharded
         )
 
 

@@ -13,9 +13,9 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 from torch import Tensor
 
 from ._engine.entry import run
+from ._engine.readouts import Nearest
 from ._inputs.options import NAMES, Options, check_count
 from ._inputs.request import Support
-from ._learning.evidence import Nearest
 from ._learning.grid import complete_grid
 from .layer import DRCMELayer
 

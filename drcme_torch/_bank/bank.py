@@ -1,7 +1,7 @@
 """The memory bank: rows, and nothing else."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, get_args
 
 import torch
@@ -16,14 +16,7 @@ from .encoding import encode
 from .packed import EXTRA_STATE
 from .rows import Rows, Schema, check_alike, check_unique
 from .stored import StoredBank, as_stored, take_bank
-from .table import Snapshot, Table
-
-
-@contextlib.contextmanager
-def _plain_tensors() -> Iterator[None]:
-    """Rows that are written in inference mode must still serve in training."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+from .table import Snapshot, Table, plain_tensors
 
 
 def _equal(new: Rows, old: Rows) -> bool:
@@ -66,12 +59,12 @@ class Bank(nn.Module):
         self._table = Table(self._no_rows())
 
     def __len__(self) -> int:
-        return len(self.snapshot)
+        return len(self._table.snapshot)
 
     @property
     def snapshot(self) -> Snapshot:
-        """The rows as they are now. No later write changes it."""
-        return self._table.snapshot
+        """The rows as they are now. No later write changes it. Edited keys are packed first."""
+        return self._table.packed()
 
     @property
     def keys(self) -> Tensor:
@@ -81,22 +74,22 @@ class Bank(nn.Module):
     @property
     def targets(self) -> Tensor:
         """(N,) or (N, m)."""
-        return self.snapshot.rows["targets"]
+        return self._table.snapshot.rows["targets"]
 
     @property
     def ids(self) -> Tensor | None:
         """(N,), if the rows were given ids."""
-        return self.snapshot.rows.get("ids")
+        return self._table.snapshot.rows.get("ids")
 
     @property
     def groups(self) -> Tensor | None:
         """(N,), if the rows were given groups."""
-        return self.snapshot.rows.get("groups")
+        return self._table.snapshot.rows.get("groups")
 
     @property
     def weights(self) -> Tensor | None:
         """(N,), if the rows were given weights."""
-        return self.snapshot.rows.get("weights")
+        return self._table.snapshot.rows.get("weights")
 
     @property
     def device(self) -> torch.device:
@@ -111,7 +104,7 @@ class Bank(nn.Module):
     def extra_repr(self) -> str:
         return f"rows={len(self)}, capacity={self.capacity}"
 
-    @_plain_tensors()
+    @plain_tensors()
     def add(
         self,
         keys: Tensor,
@@ -143,7 +136,7 @@ class Bank(nn.Module):
         if len(rows["keys"]):
             self._table.append(rows, self.capacity)
 
-    @_plain_tensors()
+    @plain_tensors()
     def fill(
         self,
         encoder: Callable[[Any], Tensor],
@@ -184,7 +177,7 @@ class Bank(nn.Module):
         first = -(self.capacity or 0)
         rows, old = {name: column[first:] for name, column in rows.items()}, self.snapshot.rows
         if not _equal(rows, old):  # The same rows keep their index and their calibration.
-            self._table.replace({name: column.clone() for name, column in rows.items()})
+            self._table.assign(rows)
 
     def lookup(self, ids: Labels) -> dict[str, Tensor]:
         """Copies of the rows with these `ids`, by column name.
@@ -196,10 +189,9 @@ class Bank(nn.Module):
             tensor([1.5000])
         """
         with self._table.lock:
-            rows, positions = self.snapshot.rows, self._positions(ids)
-        return {name: column[positions] for name, column in rows.items()}
+            return self._table.snapshot.taken(self._positions(ids))
 
-    @_plain_tensors()
+    @plain_tensors()
     def update(
         self,
         ids: Labels,
@@ -224,11 +216,11 @@ class Bank(nn.Module):
         given = {name: value for name, value in given.items() if value is not None}
         with self._table.lock:
             changed = self._replicated(lambda: self._checked(self.lookup(ids) | given))
-            check_alike(changed, self.snapshot.rows)
+            check_alike(changed, self._table.snapshot.rows)
             check_unique(changed)
             self._table.update(changed)
 
-    @_plain_tensors()
+    @plain_tensors()
     def remove(self, ids: Labels) -> None:
         """Delete the rows with these `ids`. They are in no later answer or checkpoint.
 
@@ -240,9 +232,7 @@ class Bank(nn.Module):
             tensor([8])
         """
         with self._table.lock:
-            kept = torch.ones(len(self), dtype=torch.bool, device=self.keys.device)
-            kept[self._positions(self._replicated(lambda: self.lookup(ids))["ids"])] = False
-            self._table.replace({name: c[kept] for name, c in self.snapshot.rows.items()})
+            self._table.remove(self._replicated(lambda: self.lookup(ids))["ids"])
 
     def clear(self) -> None:
         """Delete every row.
@@ -254,7 +244,21 @@ class Bank(nn.Module):
             >>> len(head.bank)
             0
         """
-        self._table.replace(self._no_rows())
+        self._table.adopt(self._no_rows())
+
+    def _to_answer_from(self) -> Snapshot:
+        """The rows as they are now, with their keys packed or not."""
+        if torch.compiler.is_exporting():
+            self._trim()
+        return self._table.snapshot
+
+    def _trim(self) -> None:
+        """An exported program must hold no row that left. Export does not trace other threads."""
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self._table.trimmed).result()
+
+    # As `torch.compiler.assume_constant_result`, which would import the compiler.
+    _trim._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def get_extra_state(self) -> Tensor:
         state = self.snapshot
@@ -263,7 +267,7 @@ class Bank(nn.Module):
         classes = self.schema.num_classes is not None
         return StoredBank(rows, classes, self.capacity, state.calibration).packed()
 
-    @_plain_tensors()
+    @plain_tensors()
     def set_extra_state(self, state: Any) -> None:
         stored = self._fitted(as_stored(state, "bank"), self.schema)
         if self._like.is_meta:
@@ -272,10 +276,10 @@ class Bank(nn.Module):
             self.capacity = stored.capacity
         rows = stored.rows if len(stored.rows["keys"]) else self._no_rows()
         if self.is_shard:
-            rows = {name: column.clone() for name, column in processes.own_share(rows).items()}
-        self._table.replace(self._placed(rows), None if self.is_shard else stored.calibration)
+            rows = processes.own_share(rows)
+        self._table.assign(self._placed(rows), None if self.is_shard else stored.calibration)
 
-    @_plain_tensors()
+    @plain_tensors()
     def _read(self, state: dict[str, Any], prefix: str, schema: Schema) -> None:
         """Check the bank's entries of `state`, and put them there ready for `set_extra_state`."""
         if (stored := take_bank(state, prefix)) is not None:
@@ -288,7 +292,7 @@ class Bank(nn.Module):
         self._read(state, prefix, self.schema)
         super()._load_from_state_dict(state, prefix, *rest)
 
-    @_plain_tensors()
+    @plain_tensors()
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The rows are not buffers, which DistributedDataParallel would broadcast at every step.
         def moved(column: Tensor) -> Tensor:
@@ -303,7 +307,7 @@ class Bank(nn.Module):
                 return self
             rows = {name: moved(column) for name, column in state.rows.items()}
             if any(rows[name] is not column for name, column in state.rows.items()):
-                self._table.replace(rows, state.calibration)
+                self._table.adopt(rows, state.calibration)
         return self
 
     def _no_rows(self) -> Rows:

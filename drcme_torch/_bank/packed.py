@@ -65,7 +65,7 @@ def pack(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Packed:
 
 
 def unpack(packed: Any, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The fields, and copies of the tensors."""
+    """The fields, and the tensors, which may be views of the bytes."""
     try:
         data = packed.as_subclass(Tensor)
         if data.dtype != torch.uint8:
@@ -74,9 +74,9 @@ def unpack(packed: Any, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         header = json.loads(data[8 : 8 + size].cpu().numpy().tobytes())
         fields = {key: json.loads(value) for key, value in header.pop("__metadata__").items()}
         version, body = fields.pop("format_version"), data[8 + size :]
+        body = body.clone() if body.data_ptr() % 8 or body.storage_offset() % 8 else body
         tensors = {
             key: body[slice(*entry["data_offsets"])]
-            .clone()
             .view(_DTYPES[entry["dtype"]])
             .view(entry["shape"])
             for key, entry in (header.items() if version == FORMAT_VERSION else ())

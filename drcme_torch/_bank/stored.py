@@ -71,6 +71,7 @@ def as_stored(entry: Any, name: str) -> StoredBank:
         for name in list(entries)
         if name.startswith(_CALIBRATION)
     }
+    parts = {name: v.clone() if isinstance(v, Tensor) else v for name, v in parts.items()}
     _refuse_strays(rows.keys() - set(COLUMNS))
     calibration = Calibration(**parts) if parts else None
     return StoredBank(rows, fields["classes"], fields["capacity"], calibration)
@@ -90,7 +91,7 @@ def take_bank(state: dict[str, Any], prefix: str) -> StoredBank | None:
     if missing := [name for name in _VERSION_1 if name not in entries]:
         raise ValueError(f"the checkpoint's bank lacks its {' and '.join(missing)}")
     used = [name for name in COLUMNS if name in COLUMNS[:2] or len(entries[name])]
-    return StoredBank({name: entries[name].clone() for name in used})
+    return StoredBank({name: entries[name] for name in used})
 
 
 def _refuse_strays(names: set[str]) -> None:

@@ -1,15 +1,29 @@
-"""Columns of rows that grow in amortised constant time, and are found by id."""
+"""Columns of rows that are added to and edited without a copy of the keys."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._inputs.options import Options
+from .._inputs.request import Support
 from .._search.index import Index
+from .ids import Positions
 from .rows import Rows, check_alike, check_unique
+from .window import Window
 
-GROWTH = 1.5
+# The keys are packed again once the disused ones are this share of the rows.
+DISUSED_SHARE = 0.25
+
+
+@contextlib.contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Rows that are written in inference mode must still serve in training."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class Calibration(NamedTuple):
@@ -26,112 +40,204 @@ class Calibration(NamedTuple):
 
 
 class Snapshot:
-    """One state of a table, with what is known of it. Its rows never change."""
+    """One state of a table, with what is known of it. Its rows never change.
 
-    def __init__(self, rows: Rows, index: Index, calibration: Calibration | None = None) -> None:
-        self.rows, self.index, self.calibration = rows, index, calibration
+    After an edit the keys are *scattered*: row i has the key at `key_slots[i]`, and the key at j
+    belongs to row `key_rows[j]`, or to none if that is -1. Otherwise they are *packed*.
+    """
+
+    def __init__(
+        self, rows: Rows, key_slots: Tensor | None, index: Index, calibration: Calibration | None
+    ) -> None:
+        self.rows, self.key_slots, self.key_rows = rows, key_slots, None
+        self.index, self.calibration = index, calibration
+        if key_slots is not None:
+            positions = torch.arange(len(key_slots), device=key_slots.device)
+            self.key_rows = key_slots.new_full((len(rows["keys"]),), -1)
+            self.key_rows.scatter_(0, key_slots, positions)
 
     def __len__(self) -> int:
-        return self.rows["keys"].shape[0]
+        return self.rows["targets"].shape[0]
+
+    def taken(self, positions: Tensor) -> Rows:
+        """Copies of the rows at these positions."""
+        slots = positions if self.key_slots is None else self.key_slots[positions]
+        return {name: c[slots if name == "keys" else positions] for name, c in self.rows.items()}
+
+    def support(self, options: Options, **rest: Any) -> Support:
+        """The rows, ready to answer from."""
+        rows, has_keys = self.rows, options.distance != "precomputed"
+        return Support(
+            rows["keys"] if has_keys else None,
+            rows["targets"],
+            rows.get("weights"),
+            ids=rows.get("ids"),
+            key_slots=self.key_slots if has_keys else None,
+            key_rows=self.key_rows if has_keys else None,
+            checked=True,
+            index=self.index,
+            calibration=self.calibration,
+            **rest,
+        )
 
 
 class Table:
-    """A window of rows, oldest first, that slides along its storage.
+    """The rows, oldest first. Writers hold the lock, and publish a new snapshot last.
 
-    A row is never overwritten, so what a forward pass has read is still there for its backward.
-    Writers hold the lock, and publish a new snapshot last.
+    A changed key is written after the others, and a removed one stays where it was. Only the
+    narrow columns are copied.
     """
+
+    snapshot: Snapshot
+    _positions: Positions | None
+    _appends: int  # Since the last edit.
 
     def __init__(self, rows: Rows, calibration: Calibration | None = None) -> None:
         self.lock = threading.RLock()
-        self.replace(rows, calibration)
+        self._columns: dict[str, Window] = {}
+        self.adopt(rows, calibration)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A saved view would carry its whole storage, with the rows that left. And a spawned process
-        # receives tensors through shared memory, so they must be ones that stay alive here.
-        with self.lock, torch.inference_mode(False):
-            rows, calibration = self.snapshot.rows, self.snapshot.calibration
-            if any(column.untyped_storage().nbytes() > column.nbytes for column in rows.values()):
-                self.replace({name: column.clone() for name, column in rows.items()}, calibration)
-            return Table, (self.snapshot.rows, calibration)
+        # A spawned process receives tensors through shared memory, so they must stay alive here.
+        state = self.trimmed()
+        return Table, (state.rows, state.calibration)
 
-    def replace(self, rows: Rows, calibration: Calibration | None = None) -> None:
-        """Take these tensors as the rows."""
-        with self.lock:
-            self._storage, self._start = rows, 0
-            # Maps an id to its position plus `_departed`, so that no entry changes as rows leave.
-            self._slots: dict[int, int] | None = None
-            self._departed = 0
-            self.snapshot = Snapshot(rows, Index(rows["keys"]), calibration)
+    def adopt(self, rows: Rows, calibration: Calibration | None = None) -> None:
+        """Take these very tensors as the rows."""
+        self._replace({name: Window.over(column) for name, column in rows.items()}, calibration)
 
-    def update(self, changed: Rows) -> None:
-        """Overwrite the rows with these ids, in copies of the columns that differ."""
-        with self.lock:
-            rows, storage = dict(self.snapshot.rows), dict(self._storage)
-            positions, window = (
-                self.positions(changed["ids"]),
-                slice(self._start, self._start + len(self.snapshot)),
-            )
-            for name, column in changed.items():
-                if not torch.equal(rows[name][positions], column):
-                    dtype = torch.promote_types(rows[name].dtype, column.dtype)
-                    storage[name] = column.new_empty(storage[name].shape, dtype=dtype)
-                    rows[name] = storage[name][window].copy_(rows[name])
-                    rows[name][positions] = column.to(dtype)
-            self._publish(rows, storage)
+    def assign(self, rows: Rows, calibration: Calibration | None = None) -> None:
+        """Take copies of these as the rows."""
+        self._replace({name: Window.of(column) for name, column in rows.items()}, calibration)
+
+    def packed(self) -> Snapshot:
+        """The snapshot, with a key for each row, in their order."""
+        if (state := self.snapshot).key_slots is None:
+            return state
+        with self.lock, plain_tensors():
+            state = self.snapshot
+            if state.key_slots is not None:
+                keys = Window.of(state.rows["keys"], state.key_slots)
+                self._publish(self._columns | {"keys": keys}, None, state.calibration)
+            return self.snapshot
+
+    def trimmed(self) -> Snapshot:
+        """The snapshot to save. A saved view carries its whole storage, with any rows that left."""
+        with self.lock, plain_tensors():
+            state = self.packed()
+            if any(c.untyped_storage().nbytes() > c.nbytes for c in state.rows.values()):
+                self.adopt({name: c.clone() for name, c in state.rows.items()}, state.calibration)
+            return self.snapshot
+
+    def positions(self, ids: Tensor) -> Tensor:
+        """Where the rows with these ids are. The caller holds the lock."""
+        known = self._known_ids()
+        try:
+            return ids.new_tensor([known[id_] for id_ in ids.tolist()])
+        except KeyError as error:
+            raise ValueError(f"ids must be in the bank, got {error}, which is not") from None
 
     def append(self, new: Rows, capacity: int | None = None) -> None:
         """Copy rows in at the end; past the capacity, the oldest leave."""
         with self.lock:
-            if len(self.snapshot):
+            if length := len(self.snapshot):
                 check_alike(new, self.snapshot.rows)
-            check_unique(new, self._id_slots() if "ids" in new else ())
-            self._append({name: c[-(capacity or 0) :] for name, c in new.items()}, capacity)
+            check_unique(new, self._known_ids() if "ids" in new else ())
+            new = {name: column[-(capacity or 0) :] for name, column in new.items()}
+            if not length:
+                self.assign(new)
+                self._known_ids()  # Now, while the rows' own cost hides it.
+                return
+            leaving = 0 if capacity is None else max(0, length + len(new["keys"]) - capacity)
+            # Each append to scattered keys copies their slots. That may cost up to one packing.
+            self._appends += 1
+            if self._appends > new["keys"].shape[1] or not self._has_room_for(new["keys"]):
+                self.packed()
+            old, slots = self.snapshot.rows, self.snapshot.key_slots
+            columns = {
+                name: self._columns[name].extended(
+                    column, 0 if name == "keys" and slots is not None else leaving
+                )
+                for name, column in new.items()
+            }
+            if slots is not None:
+                slots = torch.cat([slots[leaving:], self._next_slots(len(new["keys"]))])
+            known, self._positions = self._positions, None
+            if known is not None and "ids" in new:
+                known.evict(old["ids"][:leaving].tolist())
+                known.extend(new["ids"].tolist())
+            self._publish(columns, slots)
+            self._positions = known
 
-    def positions(self, ids: Tensor) -> Tensor:
-        """Where the rows with these ids are. The caller holds the lock."""
-        slots = self._id_slots()
-        try:
-            return ids.new_tensor([slots[id_] - self._departed for id_ in ids.tolist()])
-        except KeyError as error:
-            raise ValueError(f"ids must be in the bank, got {error}, which is not") from None
+    def update(self, changed: Rows) -> None:
+        """Give the rows with these ids these values."""
+        with self.lock:
+            positions = self.positions(changed["ids"])
+            old, columns = self.snapshot.taken(positions), dict(self._columns)
+            slots, self._appends = self.snapshot.key_slots, 0
+            for name, new in changed.items():
+                if torch.equal(old[name], new):
+                    continue
+                if name == "keys" and self._has_room_for(new):
+                    slots = self._slots().index_put((positions,), self._next_slots(len(new)))
+                    columns[name] = columns[name].extended(new)
+                    continue
+                picks, slots = (slots, None) if name == "keys" else (None, slots)
+                dtype = torch.promote_types(old[name].dtype, new.dtype)
+                columns[name] = Window.of(columns[name].rows, picks, dtype=dtype)
+                columns[name].rows[positions] = new.to(dtype)
+            self._publish(columns, slots)
 
-    def _append(self, new: Rows, capacity: int | None) -> None:
-        length, count = len(self.snapshot), len(new["keys"])
-        old = self.snapshot.rows if length else {name: column[:0] for name, column in new.items()}
-        leaving = 0 if capacity is None else max(0, length + count - capacity)
-        kept, storage, start = length - leaving, self._storage, self._start + leaving
-        dtypes = {name: torch.promote_types(old[name].dtype, new[name].dtype) for name in new}
-        fits = length > 0 and start + kept + count <= len(storage["keys"])
-        if not fits or any(old[name].dtype != dtypes[name] for name in new):
-            size, storage, start = max(kept + count, int(GROWTH * kept)), {}, 0
-            for name, column in old.items():
-                storage[name] = column.new_empty((size, *column.shape[1:]), dtype=dtypes[name])
-                storage[name][:kept] = column[leaving:]
-        for name, column in new.items():
-            # Through `.data`, or autograd would think that the rows it has saved were changed.
-            storage[name].data[start + kept : start + kept + count] = column
+    def remove(self, ids: Tensor) -> None:
+        """Drop the rows with these ids."""
+        with self.lock:
+            stays = ids.new_ones(len(self.snapshot), dtype=torch.bool)
+            stays[self.positions(ids)] = False
+            kept, slots, self._appends = stays.nonzero()[:, 0], self.snapshot.key_slots, 0
+            columns = {
+                name: column if name == "keys" else Window.of(column.rows, kept)
+                for name, column in self._columns.items()
+            }
+            known, self._positions = self._known_ids(), None
+            known.remove(ids.tolist())
+            self._publish(columns, kept if slots is None else slots.index_select(0, kept))
+            self._positions = known if known.is_lean else None
 
-        slots, self._slots = self._slots, None
-        if slots is not None and "ids" in new:
-            for id_ in old["ids"][:leaving].tolist():
-                del slots[id_]
-            first = self._departed + length
-            slots.update((id_, slot) for slot, id_ in enumerate(new["ids"].tolist(), first))
-        rows = {name: column[start : start + kept + count] for name, column in storage.items()}
-        self._start, self._slots, self._departed = start, slots, self._departed + leaving
-        self._publish(rows, storage)
+    def _replace(self, columns: dict[str, Window], calibration: Calibration | None) -> None:
+        with self.lock:
+            self._positions, self._appends = None, 0
+            self._publish(columns, None, calibration)
 
-    def _publish(self, rows: Rows, storage: Rows) -> None:
-        is_indexed = storage["keys"] is self._storage["keys"]
-        self._storage = storage
-        self.snapshot = Snapshot(
-            rows, self.snapshot.index if is_indexed else Index(storage["keys"])
-        )
+    def _publish(
+        self,
+        columns: dict[str, Window],
+        key_slots: Tensor | None,
+        calibration: Calibration | None = None,
+    ) -> None:
+        keys = columns["keys"]
+        if key_slots is not None and keys.stop - keys.start > (1 + DISUSED_SHARE) * len(key_slots):
+            keys, key_slots = Window.of(keys.rows, key_slots), None
+        columns = columns | {"keys": keys}
+        is_indexed = bool(self._columns) and keys.storage is self._columns["keys"].storage
+        index = self.snapshot.index if is_indexed else Index(keys.storage)
+        rows = {name: column.rows for name, column in columns.items()}
+        self.snapshot, self._columns = Snapshot(rows, key_slots, index, calibration), columns
 
-    def _id_slots(self) -> dict[int, int]:
-        if self._slots is None:
+    def _has_room_for(self, keys: Tensor) -> bool:
+        return self._columns["keys"].has_room_for(keys)
+
+    def _slots(self) -> Tensor:
+        state = self.snapshot
+        if state.key_slots is not None:
+            return state.key_slots
+        return torch.arange(len(state), device=state.rows["keys"].device)
+
+    def _next_slots(self, count: int) -> Tensor:
+        keys = self.snapshot.rows["keys"]
+        return torch.arange(len(keys), len(keys) + count, device=keys.device)
+
+    def _known_ids(self) -> Positions:
+        if self._positions is None:
             rows = self.snapshot.rows
-            ids = rows["ids"].tolist() if "ids" in rows else []
-            self._slots = {id_: slot for slot, id_ in enumerate(ids, self._departed)}
-        return self._slots
+            self._positions = Positions(rows["ids"].tolist() if "ids" in rows else [])
+        return self._positions

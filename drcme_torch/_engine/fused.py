@@ -20,7 +20,7 @@ from .._runtime.first_order import refuse_second_derivative
 from .._runtime.kernels import launch
 from .._search.cpu.packing import METRICS
 from .._search.cpu.pull import pulled
-from .._search.cpu.scan import NO_EXCLUSIONS
+from .._search.cpu.scan import NO_EXCLUSIONS, Exclusions
 from .._search.distances import placed
 from .._solvers.scalar import SQUARED
 from .fused_kernels import FIELDS, Rule, classify, regress
@@ -39,7 +39,7 @@ def estimate(
     keys, targets, index = support.keys, support.targets, support.index
     if index is None or keys is None or not _is_usual(queries, keys, support):
         return None
-    rows, width = keys.shape
+    rows, width = len(targets), keys.shape[1]
     rule = _rule_of(options, rows)
     if rule is None or queries.shape[-1] != width:
         return None
@@ -55,7 +55,12 @@ def estimate(
     points = flat.numpy(force=True).astype(np.float64, order="C")
     if not math.isfinite(points.sum()):
         return None
-    found = index.search(points, keys, wanted, options, NO_EXCLUSIONS)
+    if support.key_rows is None:
+        distances, slots = found = index.search(points, keys, wanted, options, NO_EXCLUSIONS)
+    else:  # As a tag, a disused key's row of -1 hides it.
+        hidden = Exclusions(key_tags=support.key_rows.numpy(), query_tags=np.full(count, -1))
+        distances, slots = index.search(points, keys, wanted, options, hidden)
+        found = distances, hidden.key_tags[slots]
     inputs, classes = (*found, targets.numpy().reshape(rows), rule), options.num_classes
     output = np.empty((count, classes) if classes else count, np.float32)
     slopes = np.zeros((count, wanted)) if wants_gradient and not classes else _NO_SLOPES
@@ -63,7 +68,7 @@ def estimate(
     result = torch.from_numpy(output)
     if wants_gradient:
         metric = METRICS.index(options.distance)
-        result = _Answered.apply(flat, (result, points, keys, metric, inputs, slopes))
+        result = _Answered.apply(flat, (result, points, keys, slots, metric, inputs, slopes))
     if len(unusual):
         others = torch.from_numpy(unusual)
         result = result.index_put((others,), general(given[others]).view(-1, *result.shape[1:]))
@@ -83,7 +88,7 @@ def _is_usual(queries: Tensor, keys: Tensor, support: Support) -> bool:
         and queries.ndim > 0
         and keys.dtype == torch.float32
         and support.targets.dtype != torch.float64
-        and support.targets.numel() == keys.shape[0]
+        and support.targets.shape[1:] in ((), (1,))
     )
 
 
@@ -173,11 +178,11 @@ class _Answered(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         refuse_second_derivative()
-        points, keys, metric, inputs, slopes = ctx.state
+        points, keys, slots, metric, inputs, slopes = ctx.state
         given = grad.contiguous().numpy()
         if len(slopes):
             slopes = slopes * given[:, None]
         else:
             _answer(inputs, given, slopes := np.zeros_like(inputs[0]))
-        by_points = pulled(points, keys.numpy(), metric, inputs[0], inputs[1], slopes, False)[0]
+        by_points = pulled(points, keys.numpy(), metric, inputs[0], slots, slopes, False)[0]
         return by_points.to(ctx.dtype), None

@@ -11,18 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._inputs.checks import working_dtype
 from .._inputs.options import NUMBERS, Options
 from .._inputs.request import Support
-from .._search.index import Index
+from .._search.index import index_of
 from .entry import run
 from .readouts import Estimate
 
-_SUPPORT = ("keys", "targets", "weights", "mask", "key_tags", "query_tags")
-# An operator takes tensors alone, so here an index is found by the keys that it describes.
-_INDEXES = WeakTensorKeyDictionary()
+_SUPPORT = ("keys", "targets", "weights", "mask", "key_tags", "query_tags", "key_rows")
 
 
 def estimate(queries: Tensor, support: Support, options: Options) -> Tensor:
@@ -109,9 +106,7 @@ _SETTINGS = (
 def _estimate(tensors: list[Tensor], *settings: Any) -> Tensor:
     queries, support, options = _unpacked(tensors, *settings)
     if support.checked and support.keys is not None and support.keys.is_contiguous():
-        support = replace(
-            support, index=_INDEXES.setdefault(support.keys, Index(support.keys.detach()))
-        )
+        support = replace(support, index=index_of(support.keys))
     with torch.no_grad():
         return _direct(queries, support, options).contiguous()
 

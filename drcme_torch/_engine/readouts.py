@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._inputs import checks
+from .._inputs.options import SETTINGS
 from .._inputs.request import Request, Support
 from . import classes, regression
 from .certificate import radius_of
@@ -114,3 +115,36 @@ class CertifiedRadius(Readout):
     def rows_wanted(self, request: Request) -> int:
         """The certificate assumes the worst of all other rows."""
         return 4 * first_guess(request)
+
+
+class Measures(Readout):
+    """Several columns, all in float64."""
+
+    def dtype(self, request: Request) -> torch.dtype:
+        return torch.float64
+
+    def result(self, columns: Sequence[Tensor], support: Support, request: Request) -> Any:
+        return columns
+
+
+@dataclass
+class Nearest(Measures):
+    """(Q, count): the distances and positions of the nearest rows, whatever the options' reach."""
+
+    count: int
+
+    def __call__(self, found: Neighbourhood) -> Sequence[Tensor]:
+        return found.distances[:, : self.count], found.found.indices[:, : self.count]
+
+    def prepared(self, request: Request) -> Request:
+        self.count = min(
+            self.count, int(torch.as_tensor(request.usable).min()) if len(request) else 1
+        )
+        changes = dict.fromkeys(SETTINGS) | {"k": self.count, "rho": 0.0, "decay": 1.0}
+        return replace(request, options=request.options.changed(changes))
+
+    def rows_wanted(self, request: Request) -> int:
+        return self.count + 1
+
+    def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
+        return [(self.count,)] * 2

@@ -19,7 +19,7 @@ from .._search import FAR, Neighbours, nearest, nearest_rival
 from .readouts import Readout
 from .widening import widen
 
-_POOLED = ("keys", "targets", "weights", "key_tags", "ids")
+_POOLED = ("targets", "weights", "key_tags", "ids")
 
 
 def pooled(
@@ -32,7 +32,9 @@ def pooled(
         points = processes.gather(queries.reshape(-1, queries.shape[-1]).double())
         tags = shard.query_tags
         tags = None if tags is None else torch.cat(processes.gather(tags.flatten()))
-        sizes = torch.cat(processes.gather(torch.tensor([len(shard.keys)], device=queries.device)))
+        sizes = torch.cat(
+            processes.gather(torch.tensor([len(shard.targets)], device=queries.device))
+        )
         if not sizes.all():
             raise ValueError(f"every shard of the bank needs a row, got {sizes.tolist()}: add rows")
         local = laid_out(torch.cat(points), replace(shard, query_tags=tags), options)
@@ -42,12 +44,13 @@ def pooled(
         check_enough_rows(local)
         rows = _needed_rows(local, int(sizes.sum()), read)
 
-        def pool(column: Tensor | None) -> Any:
-            return None if column is None else torch.cat(processes.gather(column[rows]))
+        def pool(column: Tensor | None, picks: Tensor) -> Any:
+            return None if column is None else torch.cat(processes.gather(column[picks]))
 
-        columns = {name: pool(getattr(shard, name)) for name in _POOLED}
+        columns = {name: pool(getattr(shard, name), rows) for name in _POOLED}
+        keys = pool(shard.keys, rows if shard.key_slots is None else shard.key_slots[rows])
         places = torch.cat(processes.gather(rows + sizes[: dist.get_rank()].sum()))
-    support = replace(shard, **columns, places=places, sharded=False, index=None)
+    support = Support(keys, **columns, query_tags=shard.query_tags, places=places, checked=True)
     own = usable.split([len(part) for part in points])[dist.get_rank()]
     return support, replace(laid_out(queries, support, options), usable=own)
 

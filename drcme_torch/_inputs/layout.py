@@ -61,6 +61,7 @@ def laid_out(queries: Tensor, support: Support, options: Options) -> Request:
         target_shape=target_shape,
         dtype=checks.working_dtype(queries, support.keys, support.targets),
         index=support.index,
+        key_rows=support.key_rows,
     )
 
 
@@ -89,6 +90,7 @@ def _row_shape(queries: Tensor, support: Support, options: Options) -> torch.Siz
             f"got {tuple(keys.shape)}"
         )
     row_shape = queries.shape[-1:] if keys is None else keys.shape[:-1]
+    row_shape = row_shape if support.key_rows is None else targets.shape[:1]
     columns = targets.ndim - len(row_shape)
     if targets.shape[: len(row_shape)] != row_shape or columns > (options.num_classes is None):
         vectors = ", or that and one more dimension" if options.num_classes is None else ""

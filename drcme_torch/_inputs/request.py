@@ -30,6 +30,9 @@ class Support:
     query_tags: Tensor | None = None
     ids: Tensor | None = None
     places: Tensor | None = None  # Each row's position in the whole bank, if not its own here.
+    # Where an edited bank's keys are not in the rows' order: each row's key, and each key's row.
+    key_slots: Tensor | None = None
+    key_rows: Tensor | None = None  # -1 for a key that is no longer in use
     checked: bool = False  # The rows' values need no check.
     sharded: bool = False  # Other processes hold the rest of the rows.
     index: "Index | None" = None
@@ -80,6 +83,7 @@ class Request:
     target_shape: torch.Size
     dtype: torch.dtype
     index: "Index | None" = None
+    key_rows: Tensor | None = None  # As in `Support`. There are then more keys than rows.
     beta: Tensor | None = None  # (Q, ...): the predictions whose risk is asked for
 
     def __len__(self) -> int:

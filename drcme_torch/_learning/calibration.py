@@ -9,10 +9,11 @@ from torch import Tensor
 
 from .._bank.table import Calibration
 from .._engine.entry import run
+from .._engine.readouts import Nearest
 from .._inputs import checks
 from .._inputs.options import Options
 from .._inputs.request import Support
-from .evidence import NOVELTY_ROWS, Judged, Nearest, Plausible, Scales, Suspicion, typical_deviation
+from .evidence import NOVELTY_ROWS, Judged, Plausible, Scales, Suspicion, typical_deviation
 from .probabilities import best_correction
 from .scored import Scored
 

@@ -5,8 +5,7 @@ targets. No score has a fitted part, which the conformal guarantee needs.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,9 +14,9 @@ from .._engine import classes, regression
 from .._engine.classes import Votes
 from .._engine.membership import k_of
 from .._engine.neighbourhood import Neighbourhood
-from .._engine.readouts import Readout
+from .._engine.readouts import Measures
 from .._inputs.options import SETTINGS, Number, Options
-from .._inputs.request import Request, Support
+from .._inputs.request import Request
 
 # The wider neighbourhood: its k as a multiple of the default k, and its decay.
 CLASS_WIDENING, REAL_WIDENING = (8, 6.0), (2, 2.0)
@@ -84,15 +83,9 @@ def _ranked(votes: Votes) -> Tensor:
     return torch.cat([votes.probabilities, spare], 1).topk(count).values
 
 
-class _Evidence(Readout):
+class _Evidence(Measures):
     def rows_wanted(self, request: Request) -> int:
         return max(super().rows_wanted(request), int(torch.as_tensor(_wide_k(request)).max()) + 1)
-
-    def dtype(self, request: Request) -> torch.dtype:
-        return torch.float64
-
-    def result(self, columns: Sequence[Tensor], support: Support, request: Request) -> Any:
-        return columns
 
 
 @dataclass
@@ -157,26 +150,3 @@ class Plausible(_Evidence):
 
     def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
         return [(request.options.num_classes or 0,)]
-
-
-@dataclass
-class Nearest(_Evidence):
-    """(Q, count): the distances and positions of the nearest rows, whatever the options' reach."""
-
-    count: int
-
-    def __call__(self, found: Neighbourhood) -> Sequence[Tensor]:
-        return found.distances[:, : self.count], found.found.indices[:, : self.count]
-
-    def prepared(self, request: Request) -> Request:
-        self.count = min(
-            self.count, int(torch.as_tensor(request.usable).min()) if len(request) else 1
-        )
-        changes = dict.fromkeys(SETTINGS) | {"k": self.count, "rho": 0.0, "decay": 1.0}
-        return replace(request, options=request.options.changed(changes))
-
-    def rows_wanted(self, request: Request) -> int:
-        return self.count + 1
-
-    def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
-        return [(self.count,)] * 2

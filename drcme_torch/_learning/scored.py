@@ -49,22 +49,6 @@ class Scored(NamedTuple):
         return Scored(self.queries[rows], self.targets[rows], support)
 
 
-def support_of(bank: Snapshot, options: Options, **rest: Any) -> Support:
-    """A bank's rows, ready to answer from."""
-    rows = bank.rows
-    keys = None if options.distance == "precomputed" else rows["keys"]
-    columns = rows["targets"], rows.get("weights")
-    return Support(
-        keys,
-        *columns,
-        ids=rows.get("ids"),
-        checked=True,
-        index=bank.index,
-        calibration=bank.calibration,
-        **rest,
-    )
-
-
 def scored_rows(
     call: str,
     bank: Snapshot,
@@ -74,7 +58,7 @@ def scored_rows(
     targets: Tensor | None,
 ) -> Scored:
     """The given rows against the bank, or without them each of its rows against the others."""
-    support = support_of(bank, options)
+    support = bank.support(options)
     if (queries is None) != (targets is None):
         raise ValueError(f"{call} takes queries and targets together: give both, or neither")
     if queries is None or targets is None:

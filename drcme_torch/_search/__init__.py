@@ -8,7 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .._inputs.request import Request
+from .._inputs.request import Column, Request
 from .._runtime.devices import without_autocast
 from . import blocks
 from .cpu.heap import FAR
@@ -29,7 +29,10 @@ class Neighbours(NamedTuple):
 def nearest(request: Request, wanted: int) -> Neighbours:
     """The `wanted` nearest rows. Their distances carry gradients to the queries and keys."""
     wanted = min(wanted, request.rows)
-    if _scannable(request):
+    if request.key_rows is not None:
+        distances, slots, beyond = nearest(_by_key(request, request.key_rows), wanted)
+        indices = request.key_rows[slots].clamp_min(0)
+    elif _scannable(request):
         assert request.keys is not None
         is_cosine = request.options.distance == "cosine"
         points = placed(request.points, request.options) if is_cosine else request.points
@@ -58,6 +61,15 @@ def numbers_per_row(request: Request) -> int:
     """How many numbers the search holds for each row that it finds."""
     gathers_keys = not _scannable(request) and request.keys is not None
     return request.points.shape[1] if gathers_keys else 1
+
+
+def _by_key(request: Request, key_rows: Tensor) -> Request:
+    """The same search with a row for each key, and the disused ones masked."""
+    used = Column(key_rows[None] >= 0)
+    if (mask := request.mask) is not None:
+        used = mask._replace(values=mask.values[:, key_rows] & used.values)
+    tags = None if request.key_tags is None else request.key_tags[:, key_rows]
+    return replace(request, targets=Column(key_rows[None]), mask=used, key_tags=tags, key_rows=None)
 
 
 def _scanned(

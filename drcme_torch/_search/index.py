@@ -2,10 +2,12 @@
 
 import math
 import threading
+import weakref
 
 import numpy as np
 from numpy import ndarray
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._inputs.options import Options
 from .._runtime.compiling import HAS_BYTE_PRODUCTS
@@ -27,6 +29,9 @@ PROBES = 8
 # Rows that were added later are always searched, until they are this share of the rows in cells.
 LOOSE_SHARE = 0.25
 
+_BY_ADDRESS: "weakref.WeakValueDictionary[int, Index]" = weakref.WeakValueDictionary()
+_OF_LONE_KEYS = WeakTensorKeyDictionary()
+
 
 class Index:
     """For a storage of keys that only grows at its end. It follows on demand, and is never stored.
@@ -38,6 +43,8 @@ class Index:
     def __init__(self, storage: Tensor) -> None:
         self._storage, self._lock = storage, threading.Lock()
         self._forget()
+        if storage.is_cpu:
+            _BY_ADDRESS[storage.untyped_storage().data_ptr()] = self
 
     def _forget(self) -> None:
         self._version = _version_of(self._storage)
@@ -45,6 +52,13 @@ class Index:
         # For each metric: the first of the rows that were grouped, their number, and their cells.
         self._cells: dict[int, tuple[int, int, Cells | None]] = {}
         self._queries = 0
+
+    def describes(self, keys: Tensor) -> bool:
+        """Whether these contiguous keys are a window of the storage."""
+        storage = self._storage
+        start, row = keys.data_ptr() - storage.data_ptr(), keys.shape[1] * keys.itemsize
+        is_alike = keys.dtype == storage.dtype and keys.shape[1] == storage.shape[1]
+        return is_alike and start % row == 0 and 0 <= start <= storage.nbytes - keys.nbytes
 
     def search(
         self, points: ndarray, keys: Tensor, wanted: int, options: Options, exclusions: Exclusions
@@ -97,6 +111,14 @@ class Index:
         if rows == grouped:
             return cells._replace(centres=cells.centres[:-1], radii=cells.radii[:-1])
         return cells._replace(starts=np.append(cells.starts, rows))
+
+
+def index_of(keys: Tensor) -> Index:
+    """For an operator, which takes tensors alone: the bank's own index, or one for these keys."""
+    index = _BY_ADDRESS.get(keys.untyped_storage().data_ptr()) if keys.is_cpu else None
+    if index is None or not index.describes(keys):
+        index = _OF_LONE_KEYS.get(keys) or _OF_LONE_KEYS.setdefault(keys, Index(keys.detach()))
+    return index
 
 
 def _version_of(tensor: Tensor) -> int:

@@ -18,6 +18,7 @@ from drcme_torch._bank.packed import pack, unpack
 
 STORED = Path(__file__).with_name("stored")
 VERSION_1 = torch.load(STORED / "answers_v1.pt", weights_only=True)
+VERSION_2 = torch.load(STORED / "answers_v2.pt", weights_only=True)
 OPTIONS = [
     {"distance": "cosine"},
     {"k": 5},
@@ -238,3 +239,32 @@ def test_format_version_1_is_not_guessed_to_hold_classes():
 def test_a_program_exported_with_format_version_1_answers_as_it_did(name):
     program = torch.export.load(STORED / f"exported_v1_{name.split()[0]}.pt2").module()
     torch.testing.assert_close(program(VERSION_1[name]["queries"]), VERSION_1[name]["answers"])
+
+
+@pytest.mark.parametrize("name", VERSION_2)
+def test_format_version_2_answers_as_it_did(name):
+    arguments, state, queries, answers, from_prototypes = VERSION_2[name].values()
+    head = DRCMELayer(3, **arguments).eval()
+    head.load_state_dict(state)
+    for layer in (head, DRCMELayer.from_state_dict(state)):
+        torch.testing.assert_close(layer(queries), answers)
+        if from_prototypes is not None:
+            torch.testing.assert_close(layer.train()(queries), from_prototypes)
+
+
+@pytest.mark.parametrize("name", ["default", "calibrated classes"])
+def test_a_program_exported_with_format_version_2_answers_as_it_did(name):
+    program = torch.export.load(STORED / f"exported_v2_{name.split()[0]}.pt2").module()
+    torch.testing.assert_close(program(VERSION_2[name]["queries"]), VERSION_2[name]["answers"])
+
+
+@pytest.mark.parametrize("offset", [0, 3])
+def test_a_loaded_bank_shares_no_memory_with_its_checkpoint(offset):
+    _, state, queries, answers, _ = VERSION_2["calibrated classes"].values()
+    shifted = {n: torch.cat([entry[:offset], entry])[offset:] for n, entry in state.items()}
+    head = DRCMELayer.from_state_dict(shifted)
+    sets = head.predict_set(queries)
+    for entry in shifted.values():
+        entry.zero_()
+    torch.testing.assert_close(head(queries), answers)
+    assert torch.equal(head.predict_set(queries), sets)

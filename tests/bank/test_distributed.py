@@ -100,6 +100,8 @@ def a_sharded_bank_answers_like_a_whole_one(rank, folder):
             sharded = case.layer(False, distributed="sharded", **options)
             sharded.load_state_dict(whole.state_dict())
             assert len(sharded.bank) == 150
+            whole.bank.update([1, 151], moved := case.keys[[4, 1]] + case.queries[:2] / 9)
+            sharded.bank.update([1 + 150 * rank], moved[[rank]])
             ids = torch.arange(3 * rank, 3 + 5 * rank)
             queries = (case.keys[ids] + 0.1).requires_grad_()
             for training in (False, True):

@@ -47,6 +47,10 @@ def _append(builder: Any, ends: Sequence[Any], values: Sequence[Any], mask: Any)
         value = builder.bitcast(value, _INTS)
         picked = call(builder, "x86.avx512.mask.compress.v16i32", value, value, mask)
         builder.store(picked, builder.bitcast(end, _INTS.as_pointer()), align=4)
+    return _count(builder, mask)
+
+
+def _count(builder: Any, mask: Any) -> Any:
     return builder.zext(builder.ctpop(builder.bitcast(mask, ir.IntType(LANES))), INDEX)
 
 
@@ -149,27 +153,32 @@ def shortlist(
     ), generate
 
 
+def _tally(builder: Any, entries: Any, length: Any, limit: Any, field: int, step: Any) -> Any:
+    """Sum `step(first, mask, sum so far)` over a list's vectors; the mask is field <= limit."""
+    limit, total = broadcast(builder, limit, LANES), cgutils.alloca_once_value(builder, INDEX(0))
+    with cgutils.for_range_slice(builder, INDEX(0), length, INDEX(LANES)) as (first, _):
+        bounds = _load(builder, _at(builder, entries, field, first), FLOATS)
+        listed = _below(builder, _lanes_from(builder, first), length)
+        mask = builder.and_(builder.fcmp_ordered("<=", bounds, limit), listed)
+        so_far = builder.load(total)
+        builder.store(builder.add(so_far, step(first, mask, so_far)), total)
+    return builder.load(total)
+
+
 @intrinsic
 def keep_within(typing: Any, entries: Any, length: Any, limit: Any) -> Any:
     """Drop a list's candidates whose lower bound is above the limit; its new length."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (entries,), length = _arrays(context, builder, signature, arguments, 1), arguments[1]
-        limit, kept = (
-            broadcast(builder, arguments[2], LANES),
-            cgutils.alloca_once_value(builder, INDEX(0)),
-        )
-        with cgutils.for_range_slice(builder, INDEX(0), length, INDEX(LANES)) as (first, _):
-            values = [
-                _load(builder, _at(builder, entries, field, first), FLOATS) for field in range(3)
-            ]
-            mask = builder.fcmp_ordered("<=", values[LOWER], limit)
-            mask = builder.and_(mask, _below(builder, _lanes_from(builder, first), length))
-            ends = [_at(builder, entries, field, builder.load(kept)) for field in range(3)]
-            builder.store(
-                builder.add(builder.load(kept), _append(builder, ends, values, mask)), kept
+        (entries,) = _arrays(context, builder, signature, arguments, 1)
+
+        def keep(first: Any, mask: Any, kept: Any) -> Any:
+            values = [_load(builder, _at(builder, entries, f, first), FLOATS) for f in range(3)]
+            return _append(
+                builder, [_at(builder, entries, f, kept) for f in range(3)], values, mask
             )
-        return builder.load(kept)
+
+        return _tally(builder, entries, arguments[1], arguments[2], LOWER, keep)
 
     return types.int64(entries, types.int64, types.float32), generate
 
@@ -179,18 +188,10 @@ def count_within(typing: Any, entries: Any, length: Any, limit: Any) -> Any:
     """How many of a list's candidates have an upper bound within the limit."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (entries,), length = _arrays(context, builder, signature, arguments, 1), arguments[1]
-        limit, count = (
-            broadcast(builder, arguments[2], LANES),
-            cgutils.alloca_once_value(builder, INDEX(0)),
+        (entries,), (_, length, limit) = (
+            _arrays(context, builder, signature, arguments, 1),
+            arguments,
         )
-        with cgutils.for_range_slice(builder, INDEX(0), length, INDEX(LANES)) as (first, _):
-            mask = builder.fcmp_ordered(
-                "<=", _load(builder, _at(builder, entries, UPPER, first), FLOATS), limit
-            )
-            mask = builder.and_(mask, _below(builder, _lanes_from(builder, first), length))
-            found = builder.zext(builder.ctpop(builder.bitcast(mask, ir.IntType(LANES))), INDEX)
-            builder.store(builder.add(builder.load(count), found), count)
-        return builder.load(count)
+        return _tally(builder, entries, length, limit, UPPER, lambda *s: _count(builder, s[1]))
 
     return types.int64(entries, types.int64, types.float32), generate

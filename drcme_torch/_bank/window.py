@@ -1,0 +1,60 @@
+"""One column of a table: a window of rows that slides along its storage."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+GROWTH = 1.5
+# Even a storage that was filled at once has this share to spare, for the rows that edits bring.
+LEAST_ROOM = 1 / 64
+
+
+class Window(NamedTuple):
+    """A row is never overwritten, so what a forward pass has read is there for its backward."""
+
+    storage: Tensor
+    start: int
+    stop: int
+
+    @classmethod
+    def over(cls, rows: Tensor) -> "Window":
+        """These very rows, with no room."""
+        return cls(rows, 0, len(rows))
+
+    @classmethod
+    def of(
+        cls,
+        rows: Tensor,
+        picks: Tensor | None = None,
+        size: int = 0,
+        dtype: torch.dtype | None = None,
+    ) -> "Window":
+        """A copy of the rows, or of those picked, in a storage of at least this size."""
+        count, rows = len(rows if picks is None else picks), rows.to(dtype or rows.dtype)
+        storage = rows.new_empty((max(size, int(count * (1 + LEAST_ROOM))), *rows.shape[1:]))
+        if picks is None:
+            storage[:count] = rows
+        else:
+            torch.index_select(rows, 0, picks, out=storage[:count])
+        storage[count:] = 0  # Whoever saves a view saves its storage.
+        return cls(storage, 0, count)
+
+    @property
+    def rows(self) -> Tensor:
+        return self.storage[self.start : self.stop]
+
+    def has_room_for(self, new: Tensor) -> bool:
+        is_as_precise = torch.promote_types(self.storage.dtype, new.dtype) == self.storage.dtype
+        return is_as_precise and self.stop + len(new) <= len(self.storage)
+
+    def extended(self, new: Tensor, leaving: int = 0) -> "Window":
+        """With the new rows after the others, and without the first `leaving`."""
+        window = self._replace(start=self.start + leaving)
+        if not self.has_room_for(new):
+            kept, dtype = window.rows, torch.promote_types(self.storage.dtype, new.dtype)
+            size = max(int((len(kept) + len(new)) * (1 + LEAST_ROOM)), int(GROWTH * len(kept)))
+            window = Window.of(kept, size=size, dtype=dtype)
+        # Through `.data`, or autograd would think that the rows it has saved were changed.
+        window.storage.data[window.stop : window.stop + len(new)] = new
+        return window._replace(stop=window.stop + len(new))
