@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._inputs.options import NUMBERS, Options
 from .._inputs.request import Support
+from .._runtime import lanes
 from .._runtime.first_order import refuse_second_derivative
 from .._runtime.kernels import launch
 from .._search.cpu.packing import METRICS
@@ -156,13 +157,13 @@ def _answer(inputs: tuple[Any, ...], output: ndarray, slopes: ndarray) -> ndarra
         )
 
     def for_numbers() -> tuple[ndarray, ...]:
-        return np.empty((FIELDS, 1, wanted)), np.empty(4), np.empty((1, 3, wanted), np.int8)
+        return lanes.workspace(FIELDS, wanted), np.empty((lanes.WIDTH, wanted))
 
-    kernel, scratch, cost = (
-        (classify, for_classes, 10) if output.ndim == 2 else (regress, for_numbers, 100)
-    )
-    work = cost * count * wanted + output.size // 2
-    launch(kernel, count, *inputs, output, slopes, unusual, work=work, scratch=scratch)
+    arguments, work = (*inputs, output, slopes, unusual), 10 * count * wanted + output.size // 2
+    if output.ndim == 2:
+        launch(classify, count, *arguments, work=work, scratch=for_classes)
+    else:
+        launch(regress, -(-count // lanes.WIDTH), *arguments, work=work, scratch=for_numbers)
     return unusual.nonzero()[0]
 
 

@@ -11,20 +11,23 @@ import numpy as np
 from numpy import ndarray
 
 from .._runtime.compiling import compiled
+from .._runtime.elementwise import where
+from .._runtime.lanes import Value, any_of, gathered, group_at, lane_of, opened, scatter
 from .._solvers import scalar
 from .._solvers.classes import share
+from .._solvers.scalar import BOTTOM, BY_HI, BY_LO, HI, LO, TOP
 from . import formulas
 from .classes import LEAD
-from .radii import pick_rows
+from .radii import local_values
 
 # Below this mandatory weight, the sums over the other classes would need more care.
 LEAST_WEIGHT = 1e-6
 # An estimate midway between two float32 numbers, as the mean of two targets often is, could round
 # either way. The general path decides, so that every call gives the same bits.
 ROUNDING = 1e-13
-# The rows of a thread's scratch, with a number for each row that was found.
-LO, HI, TARGET, BOTTOM, TOP, SPARE, BY_BOTTOM, BY_TOP, BY_LO, BY_HI = range(10)
-FIELDS = 10
+# The rows of a thread's scratch, after the scalar solver's.
+FIELDS = scalar.FIELDS + 4
+DISTANCE, SLOPE, TARGET, SPARE = range(scalar.FIELDS, FIELDS)
 
 
 class Rule(NamedTuple):
@@ -42,7 +45,7 @@ class Rule(NamedTuple):
 
 
 @compiled
-def _edges(distances: ndarray, rule: Rule) -> tuple[float, float, bool]:
+def _edges(distances: ndarray, rule: Rule) -> tuple[Value, Value, Value]:
     """The falling edge, rho, and whether the spacing is what set rho."""
     gamma = distances[rule.k - 1]
     spacing, span = (distances[rule.outer_rank - 1] - gamma) * rule.stretch, gamma - distances[0]
@@ -51,33 +54,37 @@ def _edges(distances: ndarray, rule: Rule) -> tuple[float, float, bool]:
 
 
 @compiled
-def _weigh(distances: ndarray, rule: Rule, lo: ndarray, hi: ndarray) -> int:
-    """Fill lo and hi. The number of rows in reach, or 0 for an unusual query."""
+def _weigh(distances: ndarray, rule: Rule, lo: ndarray, hi: ndarray) -> tuple[int, Value]:
+    """Fill lo and hi. The most rows in reach, and whether the query is a usual one."""
     edge, rho, _ = _edges(distances, rule)
-    if not edge > distances[0]:
-        return 0
-    unit, decay, count = 1 / (edge - distances[0]), rule.decay, 0
+    span = edge - distances[0]
+    unit, count = 1 / where(span > 0, span, 1.0), 0
     for i in range(len(distances)):
-        lo[i], hi[i] = formulas.falling_weights((edge - distances[i]) * unit, rho * unit, decay)
-        count += hi[i] > 0
-    return count if lo[0] > LEAST_WEIGHT else 0
+        lo[i], hi[i] = formulas.falling_weights(
+            (edge - distances[i]) * unit, rho * unit, rule.decay
+        )
+        count += any_of(hi[i] > 0)
+    return count, lo[0] > LEAST_WEIGHT
 
 
 @compiled
-def _unweigh(distances: ndarray, rule: Rule, count: int, space: ndarray, grad: ndarray) -> None:
+def _unweigh(distances: ndarray, rule: Rule, count: int, rows: ndarray, grad: ndarray) -> None:
     """From the gradient in lo and hi to the gradient in the distances."""
     edge, rho, by_spacing = _edges(distances, rule)
     by_edge = by_rho = 0.0
     for i in range(count):
         inside = edge - distances[i]
-        upper = space[BY_HI, i] * space[HI, i] * rule.decay / inside
-        lower = space[BY_LO, i] * space[LO, i] * rule.decay / max(inside - 2 * rho, 1e-300)
+        upper = rows[BY_HI, i] * rows[HI, i] * rule.decay / max(inside, 1e-300)
+        lower = rows[BY_LO, i] * rows[LO, i] * rule.decay / max(inside - 2 * rho, 1e-300)
         grad[i] = -(upper + lower)
         by_edge += upper + lower
         by_rho += upper - lower
-    by_rho *= rule.rho_spacing * (rule.stretch if by_spacing else 1.0)
-    grad[rule.k - 1] += by_edge + (-by_rho if by_spacing else by_rho)
-    grad[rule.outer_rank - 1 if by_spacing else 0] += by_rho if by_spacing else -by_rho
+    for i in range(count, len(grad)):
+        grad[i] = 0
+    by_rho *= rule.rho_spacing * where(by_spacing, rule.stretch, 1.0)
+    grad[rule.k - 1] += by_edge + where(by_spacing, -by_rho, by_rho)
+    grad[rule.outer_rank - 1] += where(by_spacing, by_rho, 0.0)
+    grad[0] -= where(by_spacing, 0.0, by_rho)
 
 
 @compiled
@@ -91,40 +98,43 @@ def regress(
     estimates: ndarray,
     slopes: ndarray,
     unusual: ndarray,
-    scratch: tuple[ndarray, ...],
+    scratch: tuple[ndarray, ndarray],
 ) -> None:
-    """Scalar estimates, and unless `slopes` is empty, their derivatives in the distances."""
-    space, numbers, cuts = scratch
-    rows = space[:, 0]
-    levels, estimate, mix, one = numbers[0:1], numbers[1:2], numbers[2:3], numbers[3:4]
-    levels[0], one[0] = rule.level, 1.0
-    problem = space[BOTTOM], space[TOP], space[LO], space[HI], levels, estimate, mix, cuts
-    for q in range(start, stop):
-        count, near = _weigh(distances[q], rule, rows[LO], rows[HI]), rows[TARGET]
-        if not count:
-            unusual[q] = True
-            continue
+    """These groups' estimates, and unless `slopes` is empty, their slopes in the distances."""
+    rows, staged = opened(scratch[0]), scratch[1]
+    lo, hi, near, wanted = rows[LO], rows[HI], rows[TARGET], distances.shape[1]
+    for number in range(start, stop):
+        group = group_at(rows, number)
+        found, size = indices[group], len(indices[group])
+        for i in range(wanted):
+            rows[DISTANCE, i] = gathered(rows, distances[group, i])
+        count, is_usual = _weigh(rows[DISTANCE], rule, lo, hi)
+        count = max(count, 1)
+        lo[0], hi[0] = where(is_usual, lo[0], 1.0), where(is_usual, hi[0], 1.0)
         for i in range(count):
-            near[i] = targets[indices[q, i]]
+            for lane in range(size):
+                staged[lane, i] = targets[found[lane, i]]
+        for i in range(count):
+            near[i] = where(hi[i] > 0, gathered(rows, staged[:size, i]), math.inf)
         radius = least = most = 0.0
         if rule.deviations:
-            below, above, typical, first, last = pick_rows(near, count, rows[SPARE])
-            radius = rule.deviations * formulas.local_radius(
-                near[below], near[above], near[typical]
-            )
-            least, most = near[first], near[last]
+            below, above, typical, least, most = local_values(rows[TARGET:], count)
+            radius = rule.deviations * formulas.local_radius(below, above, typical)
         for i in range(count):
-            own = formulas.confined(radius, near[i], least, most) if rule.confined else radius
-            rows[BOTTOM, i], rows[TOP, i] = near[i] - own, near[i] + own
-        scalar.minimise_each(0, 1, *problem, space[SPARE])
-        estimates[q], error = estimate[0], ROUNDING * abs(estimate[0])
-        unusual[q] = np.float32(estimate[0] - error) != np.float32(estimate[0] + error)
+            target = where(hi[i] > 0, near[i], near[0])
+            own = formulas.confined(radius, target, least, most) if rule.confined else radius
+            rows[BOTTOM, i], rows[TOP, i] = target - own, target + own
+        minimum = scalar.minimum_of(rows, count, rule.level)
+        for lane in range(size):
+            q, estimate = group.start + lane, lane_of(minimum.estimate, lane)
+            estimates[q], error = estimate, ROUNDING * abs(estimate)
+            is_midway = np.float32(estimate - error) != np.float32(estimate + error)
+            unusual[q] = is_midway or not lane_of(is_usual, lane)
         if len(slopes):
-            for field in range(BY_BOTTOM, FIELDS):
-                for i in range(count):
-                    rows[field, i] = 0
-            scalar.differentiate_each(0, 1, *problem, one, space[BY_BOTTOM:])
-            _unweigh(distances[q], rule, count, rows, slopes[q])
+            scalar.differentiate(rows, count, rule.level, minimum, 1.0)
+            _unweigh(rows[DISTANCE], rule, count, rows, rows[SLOPE])
+            for i in range(wanted):
+                scatter(where(is_usual, rows[SLOPE, i], 0.0), slopes[group, i])
 
 
 @compiled
@@ -151,8 +161,8 @@ def classify(
     )
     lo, hi, num_classes = rows[LO], rows[HI], logs.shape[1]
     for q in range(start, stop):
-        count, used, total, squares = _weigh(distances[q], rule, lo, hi), 0, 0.0, 0.0
-        for i in range(count):
+        (count, is_usual), used, total, squares = _weigh(distances[q], rule, lo, hi), 0, 0.0, 0.0
+        for i in range(count if is_usual else 0):
             label = labels[indices[q, i]]
             slot = slot_of[label]  # Whatever an earlier query left there fails this check.
             if not (slot < used and classes[slot] == label):

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._inputs.options import Number, Options
 from .._runtime.compiling import compiled
-from .._runtime.kernels import launch
-from .._solvers.adversary import rows_in_reach
+from .._runtime.elementwise import where
+from .._runtime.lanes import Value, any_of, gathered, group_at, launch_groups, opened, scatter
+from .._solvers.adversary import most_in_reach
 from . import formulas
 from .membership import rho_of
 from .neighbourhood import Neighbourhood, checked_size
@@ -90,60 +91,70 @@ def _local_deviation(targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, 
         typical, *ends = _local_deviation(columns, weights.repeat_interleave(outputs, 0))
         return torch.linalg.vector_norm(typical.view(-1, outputs), dim=1, keepdim=True), *ends  # type: ignore[return-value]
     picks = targets.new_empty(len(targets), 5, dtype=torch.long)
-    arrays = targets.contiguous(), weights.contiguous(), picks, targets.new_empty(targets.shape)
-    launch(_pick, len(targets), *arrays, work=20 * targets.numel())
+    arrays, spaces = (targets.contiguous(), weights.contiguous(), picks), [(2, targets.shape[1])]
+    launch_groups(_pick, *arrays, spaces=spaces, work=5 * targets.numel())
     below, above, typical, least, most = targets.gather(1, picks).split(1, 1)
     return formulas.local_radius(below, above, typical), least, most
 
 
 @compiled
-def _row_at_rank(values: ndarray, count: int, rank: int) -> int:
-    """The row with the value at this rank from 0, by halving the range of the values."""
+def _at_rank(values: ndarray, count: int, rank: Value) -> tuple[Value, Value]:
+    """The values at this rank from 0 and at the next, by halving the range of the finite ones."""
     least = most = values[0]
     for i in range(count):
-        least, most = min(least, values[i]), max(most, values[i])
-    while least < most:
+        least, most = min(least, values[i]), max(most, where(values[i] < math.inf, values[i], most))
+    while True:
         middle = (least + most) / 2
-        middle = middle if middle < most else least
-        lesser, below, above = 0, least, most
+        middle = where(middle < most, middle, least)
+        lesser, below, above = 0.0, least, math.inf
         for i in range(count):
-            value = values[i]
-            lesser += value <= middle
-            below = max(below, value if value <= middle else least)
-            above = min(above, most if value <= middle else value)
-        least, most = (least, below) if rank < lesser else (above, most)
-    return _row_of(values, count, least)
+            is_lesser = values[i] <= middle
+            lesser = where(is_lesser, lesser + 1, lesser)
+            below = where(is_lesser, max(below, values[i]), below)
+            above = where(is_lesser, above, min(above, values[i]))
+        if not any_of(least < most):
+            return least, where(rank + 1 < lesser, least, above)
+        least, most = where(rank < lesser, least, above), where(rank < lesser, below, most)
 
 
 @compiled
-def _row_of(values: ndarray, count: int, value: float) -> int:
-    row = count - 1
-    for i in range(count):
-        row = min(row, i if values[i] == value else count)
-    return row
+def local_values(rows: ndarray, count: int) -> tuple[Value, Value, Value, Value, Value]:
+    """The two middle targets, the one at the median deviation, and the extreme inliers.
 
-
-@compiled
-def pick_rows(values: ndarray, count: int, deviations: ndarray) -> tuple[int, int, int, int, int]:
-    """The rows of the two middle targets, of the median deviation, and of the extreme inliers."""
-    below = _row_at_rank(values, count, (count - 1) // 2)
-    above = below if count % 2 else _row_at_rank(values, count, count // 2)
-    median = (values[below] + values[above]) / 2
+    `rows[0]` holds the targets, which are infinite out of reach. `rows[1]` is spare.
+    """
+    values, deviations = rows[0], rows[1]
+    lower = upper = 0.0  # The ranks of the two middle ones, from 0.
+    for i in range(1, count):
+        is_used = where(values[i] < math.inf, 1.0, 0.0)
+        lower, upper = lower + is_used * (1 - i % 2), upper + is_used * (i % 2)
+    below, above = _at_rank(values, count, lower)
+    above = where(lower < upper, above, below)
+    median = (below + above) / 2
     for i in range(count):
         deviations[i] = abs(values[i] - median)
-    typical = _row_at_rank(deviations, count, count // 2)
-    least, most, fence = values[below], values[above], FENCE * deviations[typical]
-    for i in range(count):
-        inlier = values[i] if deviations[i] <= fence else median
+    deviation = _at_rank(deviations, count, upper)[0]
+    typical, least, most = below, below, above
+    for i in range(count - 1, -1, -1):
+        typical = where(deviations[i] == deviation, values[i], typical)
+        inlier = where(deviations[i] <= FENCE * deviation, values[i], median)
         least, most = min(least, inlier), max(most, inlier)
-    return below, above, typical, _row_of(values, count, least), _row_of(values, count, most)
+    return below, above, typical, least, most
 
 
 @compiled
 def _pick(
-    start: int, stop: int, targets: ndarray, weights: ndarray, picks: ndarray, scratch: ndarray
+    start: int, stop: int, targets: ndarray, weights: ndarray, picks: ndarray, spaces: ndarray
 ) -> None:
-    for q in range(start, stop):
-        rows = pick_rows(targets[q], rows_in_reach(weights[q]), scratch[start])
-        for column in range(len(rows)):
-            picks[q, column] = rows[column]
+    rows = opened(spaces[start])
+    for number in range(start, stop):
+        group = group_at(rows, number)
+        count = most_in_reach(weights[group])
+        for i in range(count):
+            is_used = gathered(rows, weights[group, i]) > 0
+            rows[0, i] = where(is_used, gathered(rows, targets[group, i]), math.inf)
+        for column, value in enumerate(local_values(rows, count)):
+            row = 0.0
+            for i in range(count - 1, -1, -1):
+                row = where(rows[0, i] == value, i, row)
+            scatter(row, picks[group, column])

@@ -21,7 +21,10 @@ def _build_key() -> str:
     digest = hashlib.sha256(bytes([HAS_AVX512]))
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if any(mark in source for mark in (b"@compiled", b"@intrinsic", b"@register_jitable")):
+        if any(
+            mark in source
+            for mark in (b"@compiled", b"@intrinsic", b"@register_jitable", b"@overload")
+        ):
             digest.update(source)
     return digest.hexdigest()[:12]
 

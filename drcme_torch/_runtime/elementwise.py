@@ -5,8 +5,11 @@ A formula that is written with these and arithmetic, and marked `@register_jitab
 
 from typing import Any
 
+import torch
 from numba.extending import overload
 from torch import Tensor
+
+from .lanes import Lanes, Mask, select
 
 
 def minimum(a: Tensor, b: Tensor) -> Tensor:
@@ -25,8 +28,8 @@ def relu(a: Tensor) -> Tensor:
     return a.relu()
 
 
-def where(condition: Tensor, a: Tensor, b: float) -> Tensor:
-    return a.where(condition, b)
+def where(condition: Any, a: Any, b: Any) -> Any:
+    return torch.where(condition, a, b)
 
 
 def power(a: Tensor, exponent: float) -> Tensor:
@@ -51,6 +54,8 @@ def _relu(a) -> Any:  # type: ignore[no-untyped-def]
 
 @overload(where)
 def _where(condition, a, b) -> Any:  # type: ignore[no-untyped-def]
+    if any(isinstance(kind, (Lanes, Mask)) for kind in (condition, a, b)):
+        return lambda condition, a, b: select(condition, a, b)
     return lambda condition, a, b: a if condition else b
 
 

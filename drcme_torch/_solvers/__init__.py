@@ -27,7 +27,7 @@ def minimise(problem: Problem, options: Options) -> Optimum:
     optimum = (
         _through_socp(problem, options) if options.backend == "socp" else _exact(problem, options)
     )
-    if options.loss_fn is None and (problem.targets.ndim == 3 or options.backend == "socp"):
+    if options.loss_fn is None and options.backend == "socp":
         optimum = optimum._replace(estimate=_within_range(optimum.estimate, problem, options))
     if len(options.levels) < 2:
         return optimum
@@ -67,7 +67,7 @@ def _through_socp(problem: Problem, options: Options) -> Optimum:
 
 
 def _within_range(estimate: Tensor, problem: Problem, options: Options) -> Tensor:
-    """An iterative solver can end just outside the range that the exact minimiser lies in."""
+    """The cone solver can end just outside the range that the exact minimiser lies in."""
     with torch.no_grad():
         bottom = top = problem.targets
         if problem.targets.ndim == 2:

@@ -4,7 +4,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._runtime.compiling import compiled
+from .._runtime.elementwise import where
 from .._runtime.kernels import launch
+from .._runtime.lanes import Value, any_of, gathered
 
 ROUNDING = 4e-15
 
@@ -32,32 +34,59 @@ def rows_in_reach(hi: ndarray) -> int:
 
 
 @compiled
-def admit(values: ndarray, lo: ndarray, hi: ndarray, count: int) -> tuple[float, float, float]:
+def most_in_reach(his: ndarray) -> int:
+    count = 1
+    for lane in range(len(his)):
+        count = max(count, rows_in_reach(his[lane]))
+    return count
+
+
+@compiled
+def load_weights(los: ndarray, his: ndarray, lo: ndarray, hi: ndarray) -> int:
+    """Fill lo and hi from a group's (G, M) weights; the most rows that any query has in reach."""
+    count = most_in_reach(his)
+    for i in range(count):
+        lo[i], hi[i] = gathered(lo, los[:, i]), gathered(hi, his[:, i])
+    return count
+
+
+@compiled
+def load_values(given: ndarray, hi: ndarray, count: int, values: ndarray) -> None:
+    """Fill `values` from a group's (G, M). A row out of reach copies the first, and so is inert."""
+    first = gathered(values, given[:, 0])
+    for i in range(count):
+        values[i] = where(hi[i] > 0, gathered(values, given[:, i]), first)
+
+
+@compiled
+def admit(values: ndarray, lo: ndarray, hi: ndarray, count: int) -> tuple[Value, Value, Value]:
     """The least admitted value, the largest mean, and the total weight that gives it.
 
     Admitting the rows above the current mean raises the mean, so a few passes replace a sort.
     """
-    largest, threshold = values[0], values[0]
+    largest = threshold = values[0]
     for i in range(count):
         largest, threshold = max(largest, values[i]), min(threshold, values[i])
-    best = threshold, threshold, 0.0
+    least_admitted = best = best_mass = threshold
+    rising = threshold <= largest
     for step in range(count + 2):  # Each pass but the last two drops a row.
         total = mass = 0.0
         for i in range(count):
-            least, most = lo[i], hi[i]
-            weight = most if values[i] >= threshold else least
+            weight = where(values[i] >= threshold, hi[i], lo[i])
             total += weight * values[i]
             mass += weight
         mean = total / mass
-        if step and mean < best[1] - ROUNDING * abs(mean):
-            break
-        best = threshold, mean, mass
+        if step:
+            rising &= mean >= best - ROUNDING * abs(mean)
+        least_admitted = where(rising, threshold, least_admitted)
+        best, best_mass = where(rising, mean, best), where(rising, mass, best_mass)
         # A very heavy row holds the mean at its own value, so try without the rows that are there.
         level = min(mean + ROUNDING * abs(mean), largest)
-        if not level > threshold:
+        rising &= level > threshold
+        if not any_of(rising):
             break
-        threshold = level
-    return best
+        threshold = where(rising, level, threshold)
+    return least_admitted, best, best_mass
 
 
 @compiled

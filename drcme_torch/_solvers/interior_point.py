@@ -16,7 +16,9 @@ import math
 from numpy import ndarray
 
 from .._runtime.compiling import compiled
-from .adversary import admit, rows_in_reach
+from .._runtime.elementwise import where
+from .._runtime.lanes import Value, any_of, gathered, group_at, lane_of, opened
+from .adversary import admit, load_values, load_weights
 
 # On a least risk of 1/4 to 1. The first is aimed at; an answer above the second is refused.
 AIMED_GAP, ACCEPTED_GAP = 1e-13, 1e-9
@@ -28,10 +30,19 @@ SMOOTHING = 0.1  # As a share of the gap.
 RADIUS, LO, HI, SPAN, LOSS, WEIGHT, OVER, UNDER, TAKEN, SPARED = range(10)
 SHARE, DAMPING, GIVE, FREE_OVER, FREE_TAKEN, D_OVER, D_UNDER, D_TAKEN, D_SPARED = range(10, 19)
 ROW_FIELDS = 19
-# Those that hold a vector for each row.
-TARGET, LENGTH, SLOPE = range(3)
+# Those that hold a vector for each row. A row's offset is its target less beta.
+VECTOR_FIELDS = 5
+TARGET, OFFSET, INVERSE, SLOPE, LEAN = range(VECTOR_FIELDS)
 # Those below the Newton matrix.
-STEP, COUPLING, BETA, CENTRE = range(-4, 0)
+SYSTEM_FIELDS = 6
+STEP, COUPLING, BETA, CENTRE, LEAST, MOST = range(-SYSTEM_FIELDS, 0)
+
+Space = tuple[ndarray, ndarray, ndarray]  # Rows, vectors and system.
+
+
+def spaces_for(rows: int, outputs: int) -> list[tuple[int, ...]]:
+    system = outputs + 1 + SYSTEM_FIELDS, outputs + 1
+    return [(ROW_FIELDS, rows), (VECTOR_FIELDS, rows, outputs), system]
 
 
 @compiled
@@ -43,6 +54,7 @@ def minimise(
     lo: ndarray,
     hi: ndarray,
     block: int,
+    max_steps: int,
     estimates: ndarray,
     states: ndarray,
     leans: ndarray,
@@ -51,100 +63,89 @@ def minimise(
     all_vectors: ndarray,
     all_systems: ndarray,
 ) -> None:
-    """Fill the estimates and leans, and for the gradient the method's last state.
+    """Fill these groups' estimates and leans, and for the gradient the method's last state.
 
     `states` holds each row's (weight, share, damping), and `summaries` each query's
-    (gap, scale, nu for the given lo and hi, softness of log nu).
+    (gap, scale, nu for the given lo and hi, softness of log nu). The gaps must start at 1.
     """
-    rows, vectors, system = all_rows[start], all_vectors[start], all_systems[start]
-    for q in range(start, stop):
-        n, lean = rows_in_reach(hi[q]), leans[q]
-        scale, mass = _normalise(
-            targets[q], radii[q], lo[q], hi[q], n, block, rows, vectors, system
-        )
-        gap = nu = level = 1.0
+    rows, vectors = opened(all_rows[start]), opened(all_vectors[start])
+    space = rows, vectors, opened(all_systems[start])
+    for number in range(start, stop):
+        group = group_at(rows, number)
+        n = load_weights(lo[group], hi[group], rows[LO], rows[HI])
+        load_values(radii[group], rows[HI], n, rows[RADIUS])
+        for c in range(targets.shape[2]):
+            load_values(targets[group, :, c], rows[HI], n, vectors[TARGET, :, c])
+        units = _normalise(n, block, space)
+        results = estimates[group], states[:, group], leans[group], summaries[group]
         # Long steps almost always arrive; short ones are the slow and sure way.
         for caution in (0.0, 0.3, 0.6, 0.8):
-            if gap > ACCEPTED_GAP:
-                gap, nu, level = _follow_path(n, block, caution, rows, vectors, lean, system)
-        for c in range(targets.shape[2]):
-            estimates[q, c] = system[CENTRE, c] + scale * system[BETA, c]
-        softness = 0.0
-        for i in range(n):
-            span, share = rows[SPAN, i], rows[SHARE, i]
-            if span > 0:
-                softness += (nu * span) ** 2 * rows[GIVE, i]
-            elif rows[LOSS, i] > level:
-                share = 1.0
-            states[0, q, i], states[1, q, i] = rows[WEIGHT, i], share
-            states[2, q, i] = rows[DAMPING, i]
-        summaries[q, 0], summaries[q, 1] = gap, scale
-        summaries[q, 2], summaries[q, 3] = nu / mass, softness
+            pending = ~(gathered(rows, summaries[group, 0]) <= ACCEPTED_GAP)
+            if any_of(pending):
+                steps = int(max_steps / (1 - caution) ** 2)
+                _follow_path(n, block, caution, steps, pending, space, units, results)
 
 
 @compiled
-def _normalise(
-    targets: ndarray,
-    radii: ndarray,
-    lo: ndarray,
-    hi: ndarray,
-    n: int,
-    block: int,
-    rows: ndarray,
-    vectors: ndarray,
-    system: ndarray,
-) -> tuple[float, float]:
-    """Centre the targets on their mean and scale the risk there to 1; the least is then >= 1/4."""
-    m, mass, mandatory = targets.shape[1], 0.0, 0.0
+def _normalise(n: int, block: int, space: Space) -> tuple[Value, Value]:
+    """Centre the targets on their mean and scale the risk there to 1; the least is then >= 1/4.
+
+    The result is that scale, and the total weight.
+    """
+    rows, vectors, system = space
+    targets, m, mass, mandatory = vectors[TARGET], vectors.shape[2], 0.0, 0.0
     for i in range(n):
-        mass += hi[i]
-        mandatory += lo[i]
+        mass += rows[HI, i]
+        mandatory += rows[LO, i]
     for c in range(m):
-        offset = 0.0
+        offset, least, most = 0.0, targets[0, c], targets[0, c]
         for i in range(n):
-            offset += hi[i] * (targets[i, c] - targets[0, c])
+            offset += rows[HI, i] * (targets[i, c] - targets[0, c])
+            least, most = min(least, targets[i, c]), max(most, targets[i, c])
         system[CENTRE, c], system[BETA, c] = targets[0, c] + offset / mass, 0
+        system[LEAST, c], system[MOST, c] = least, most
     for i in range(n):
-        rows[RADIUS, i], rows[LO, i] = radii[i], lo[i] / mass
-        rows[HI, i] = hi[i] / mass if mandatory > 0 else 1.0
+        rows[LO, i] /= mass
+        rows[HI, i] = where(mandatory > 0, rows[HI, i] / mass, where(rows[HI, i] > 0, 1.0, 0.0))
         span = rows[HI, i] - rows[LO, i]
-        rows[SPAN, i] = span if span > 1e-14 * rows[HI, i] else 0.0
+        rows[SPAN, i] = where(span > 1e-14 * rows[HI, i], span, 0.0)
         for c in range(m):
-            vectors[TARGET, i, c] = targets[i, c] - system[CENTRE, c]
-    _evaluate(n, block, 1e-150, rows, vectors, system[BETA])
+            targets[i, c] -= system[CENTRE, c]
+    _evaluate(n, block, 1e-150 + 0 * mass, space)
     scale = math.sqrt(admit(rows[LOSS], rows[LO], rows[HI], n)[1])
-    inverse = 1 / scale if scale > 1e-140 else 0.0
+    inverse = where(scale > 1e-140, 1 / scale, 0.0)
     for i in range(n):
         # With no spread and no radius any radius gives the same answer, and this one a risk.
-        rows[RADIUS, i] = rows[RADIUS, i] * inverse if inverse else math.sqrt(block / m)
+        rows[RADIUS, i] = where(inverse > 0, rows[RADIUS, i] * inverse, math.sqrt(block / m))
         for c in range(m):
-            vectors[TARGET, i, c] *= inverse
-    return (scale if inverse else 0.0), mass
+            targets[i, c] *= inverse
+    return where(inverse > 0, scale, 0.0), mass
 
 
 @compiled
-def _evaluate(
-    n: int, block: int, smoothing: float, rows: ndarray, vectors: ndarray, beta: ndarray
-) -> None:
-    """Each row's smoothed worst loss, its gradient, and the inverse lengths of its blocks."""
-    m = vectors.shape[2]
+def _evaluate(n: int, block: int, smoothing: Value, space: Space) -> None:
+    """Each row's offset, smoothed worst loss and gradient, and its blocks' inverse lengths."""
+    rows, vectors, system = space
+    m, beta, blur = vectors.shape[2], system[BETA], smoothing * smoothing
     for i in range(n):
-        target, inverse, slope = vectors[TARGET, i], vectors[LENGTH, i], vectors[SLOPE, i]
+        offset, inverse, slope = vectors[OFFSET, i], vectors[INVERSE, i], vectors[SLOPE, i]
         radius, square, lengths = rows[RADIUS, i], 0.0, 0.0
         for c in range(m):
-            square += (beta[c] - target[c]) ** 2
+            offset[c] = vectors[TARGET, i, c] - beta[c]
+            square += offset[c] * offset[c]
         if block == 1:
             for c in range(m):
-                length = math.sqrt((beta[c] - target[c]) ** 2 + smoothing**2)
+                length = math.sqrt(offset[c] * offset[c] + blur)
                 lengths += length
                 inverse[c] = 1 / length
+                slope[c] = -2 * offset[c] * (1 + radius * inverse[c])
         else:
-            lengths = math.sqrt(square + smoothing**2)
+            lengths = math.sqrt(square + blur)
+            inverse[0] = 1 / lengths
+            factor = -2 * (1 + radius * inverse[0])
             for c in range(m):
-                inverse[c] = 1 / lengths
-        for c in range(m):
-            slope[c] = 2 * (beta[c] - target[c]) * (1 + radius * inverse[c])
-        rows[LOSS, i] = square + 2 * radius * lengths + m // block * radius**2
+                slope[c] = factor * offset[c]
+        rows[LOSS, i] = square + 2 * radius * lengths + m // block * radius * radius
 
 
 @compiled
@@ -152,168 +153,193 @@ def _follow_path(
     n: int,
     block: int,
     caution: float,
-    rows: ndarray,
-    vectors: ndarray,
-    lean: ndarray,
-    system: ndarray,
-) -> tuple[float, float, float]:
-    """Run from the centre. Return the certified gap, the constraint's dual nu, and the level."""
+    steps: int,
+    pending: Value,
+    space: Space,
+    units: tuple[Value, Value],
+    results: tuple[ndarray, ...],
+) -> None:
+    """Run from the centre, and report each pending query as it arrives."""
+    rows, vectors, system = space
     m, beta, step = vectors.shape[2], system[BETA], system[STEP]
-    pairs, mandatory = 1, 0.0
+    pairs, mandatory = 1.0, 0.0
     for i in range(n):
-        pairs += 2 if rows[SPAN, i] > 0 else 0
+        pairs += where(rows[SPAN, i] > 0, 2.0, 0.0)
         mandatory += rows[LO, i]
     for c in range(m):
         beta[c] = 0
-    aim = 0.3
+    aim = 0.3 + 0 * pairs
     smoothing = SMOOTHING * aim
-    _evaluate(n, block, smoothing, rows, vectors, beta)
+    _evaluate(n, block, smoothing, space)
     _, level, mass = admit(rows[LOSS], rows[LO], rows[HI], n)
     # With no mandatory row the weights range over a simplex, and any fixed nu > 1 is exact.
-    nu = 1 / mass if mandatory > 0 else 2.0
-    slack = aim / pairs / nu if mandatory > 0 else 0.0
-    _start(n, level, nu, aim / pairs, rows, vectors, lean, beta)
+    nu = where(mandatory > 0, 1 / mass, 2.0)
+    slack = where(mandatory > 0, aim / pairs / nu, 0.0)
+    _start(n, block, level, nu, aim / pairs, space)
 
-    size, shrink, moved, last_steps = 1.0, 0.1, 1.0, 0
-    for _ in range(int(MAX_STEPS / (1 - caution) ** 2)):
+    size, shrink, moved, last_steps, landed = 1.0, 0.1, 1.0, 0.0, pending & False
+    for _ in range(steps):
         products = nu * slack
         for i in range(n):
             products += rows[TAKEN, i] * rows[UNDER, i] + rows[SPARED, i] * rows[OVER, i]
-        gap = _certify(n, block, rows, vectors, lean, system)
-        last_steps += products < AIMED_GAP and smoothing < AIMED_GAP
+        gap = _certify(n, block, space)
+        last_steps += where((products < AIMED_GAP) & (smoothing < AIMED_GAP), 1.0, 0.0)
         # The gap is quadratic in beta's error, so beta itself must have come to rest too.
-        arrived = gap < AIMED_GAP * last_steps**2 and (moved < 1e-20 or last_steps > 8)
-        if arrived and caution:
-            return gap, nu, level
+        arrived = (gap < AIMED_GAP * last_steps * last_steps) & ((moved < 1e-20) | (last_steps > 8))
+        done, landed = pending & (arrived if caution else landed), arrived
+        if any_of(done):
+            _report(n, done, gap, nu, level, space, units, results)
+            pending &= ~done
+            if not any_of(pending):
+                return
 
-        shrink = max(caution, 0.5 if size < 0.5 else 0.1 if size < 0.9 else max(shrink / 3, 0.003))
+        shrink = where(size < 0.5, 0.5, where(size < 0.9, 0.1, max(shrink / 3, 0.003)))
+        shrink = max(shrink, caution)
         lag = (0.1 + caution) * (gap - products - 100 * AIMED_GAP)
-        aim = max(shrink * max(products, smoothing), min(aim, lag), AIMED_GAP / 10)
+        aim = max(max(shrink * max(products, smoothing), min(aim, lag)), AIMED_GAP / 10)
         # Where a row ties with the level at a bound of its weight, the path nears the minimum
         # only as the square root of the products. A last step, aimed as far below 0, lands on it.
-        product = (-products if arrived else aim) / pairs
+        product = where(arrived, -products, aim) / pairs
         d_smoothing = SMOOTHING * aim - smoothing
         drift = smoothing * d_smoothing
-        d_nu = _newton(n, block, level, nu, slack, product, drift, rows, vectors, lean, system)
-        d_slack = (product - slack * (nu + d_nu)) / nu if slack else 0.0
-        stride = max(_row_steps(n, nu, d_nu, level, product, rows, vectors, step), -d_nu / nu)
-        stride = max(stride, -d_slack / slack) if slack else stride
-        size = 1.0 if arrived else min(1 - caution, (0.999 - caution / 2) / max(stride, 1e-3))
+        d_nu = _newton(n, block, level, nu, slack, product, drift, space)
+        d_slack = where(slack > 0, (product - slack * (nu + d_nu)) / nu, 0.0)
+        stride = max(_row_steps(n, nu, d_nu, level, product, space), -d_nu / nu)
+        stride = max(stride, where(slack > 0, -d_slack / slack, 0.0))
+        size = where(arrived, 1.0, min((0.999 - caution / 2) / max(stride, 1e-3), 1 - caution))
+        size = where(pending, size, 0.0)
 
-        _turn(n, block, size, drift, vectors, lean, beta, step)
+        _turn(n, block, size, drift, space)
         nu, slack, level = nu + size * d_nu, slack + size * d_slack, level + size * step[m]
         smoothing, moved = smoothing + size * d_smoothing, 0.0
         for c in range(m):
             beta[c] += size * step[c]
-            moved += (size * step[c]) ** 2
+            moved += size * step[c] * size * step[c]
         level += moved  # What every row's loss gains beyond first order.
         for field in range(4):
             for i in range(n):
                 value = rows[OVER + field, i] + size * rows[D_OVER + field, i]
                 rows[OVER + field, i] = max(value, 0.0)
-        _evaluate(n, block, smoothing, rows, vectors, beta)
-        if arrived:
-            return _certify(n, block, rows, vectors, lean, system), nu, level
-    return 1.0, nu, level
+        _evaluate(n, block, smoothing, space)
 
 
 @compiled
-def _start(
+def _report(
     n: int,
-    level: float,
-    nu: float,
-    product: float,
-    rows: ndarray,
-    vectors: ndarray,
-    lean: ndarray,
-    beta: ndarray,
+    done: Value,
+    gap: Value,
+    nu: Value,
+    level: Value,
+    space: Space,
+    units: tuple[Value, Value],
+    results: tuple[ndarray, ...],
 ) -> None:
-    """Put each row's own variables on the central path."""
+    (rows, vectors, system), (scale, mass), softness = space, units, 0.0
+    estimates, states, leans, summaries = results
     for i in range(n):
-        for field in range(4):
-            rows[OVER + field, i] = rows[D_OVER + field, i] = 0
-        if rows[SPAN, i] > 0:
-            excess, soft = rows[LOSS, i] - level, product / (nu * rows[SPAN, i])
-            smaller = soft + 2 * soft**2 / (math.sqrt(excess**2 + 4 * soft**2) + abs(excess))
-            rows[OVER, i], rows[UNDER, i] = smaller + max(excess, 0.0), smaller + max(-excess, 0.0)
-            rows[TAKEN, i], rows[SPARED, i] = product / rows[UNDER, i], product / rows[OVER, i]
+        softness += nu * rows[SPAN, i] * nu * rows[SPAN, i] * rows[GIVE, i]
+    for lane in range(len(estimates)):
+        if not lane_of(done, lane):
+            continue
+        for field, value in enumerate((gap, scale, nu / mass, softness)):
+            summaries[lane, field] = lane_of(value, lane)
         for c in range(vectors.shape[2]):
-            lean[i, c] = (vectors[TARGET, i, c] - beta[c]) * vectors[LENGTH, i, c]
+            # The method can end just outside the range that the exact minimiser lies in.
+            estimate = max(system[CENTRE, c] + scale * system[BETA, c], system[LEAST, c])
+            estimates[lane, c] = lane_of(min(estimate, system[MOST, c]), lane)
+        for i in range(n):
+            if lane_of(rows[HI, i], lane) > 0:
+                share = where(
+                    rows[SPAN, i] > 0, rows[SHARE, i], where(rows[LOSS, i] > level, 1.0, 0.0)
+                )
+                for field, value in enumerate((rows[WEIGHT, i], share, rows[DAMPING, i])):
+                    states[field, lane, i] = lane_of(value, lane)
+                for c in range(vectors.shape[2]):
+                    leans[lane, i, c] = lane_of(vectors[LEAN, i, c], lane)
+
+
+@compiled
+def _start(n: int, block: int, level: Value, nu: Value, product: Value, space: Space) -> None:
+    """Put each row's own variables on the central path."""
+    rows, vectors, _ = space
+    for i in range(n):
+        is_free = rows[SPAN, i] > 0
+        excess, soft = rows[LOSS, i] - level, product / (nu * rows[SPAN, i])
+        root = math.sqrt(excess * excess + 4 * soft * soft)
+        smaller = soft + 2 * soft * soft / (root + abs(excess))
+        over, under = smaller + max(excess, 0.0), smaller + max(-excess, 0.0)
+        for field, value in enumerate((over, under, product / under, product / over)):
+            rows[OVER + field, i] = where(is_free, value, 0.0)
+        for c in range(vectors.shape[2]):
+            vectors[LEAN, i, c] = vectors[OFFSET, i, c] * vectors[INVERSE, i, c // block]
 
 
 @compiled
 def _newton(
     n: int,
     block: int,
-    level: float,
-    nu: float,
-    slack: float,
-    product: float,
-    drift: float,
-    rows: ndarray,
-    vectors: ndarray,
-    lean: ndarray,
-    system: ndarray,
-) -> float:
+    level: Value,
+    nu: Value,
+    slack: Value,
+    product: Value,
+    drift: Value,
+    space: Space,
+) -> Value:
     """Put the step in (beta, level) into system[STEP], and return the step in nu.
 
     The step aims each complementary pair at `product`; `drift` is the smoothing times its step.
     """
-    m, beta, step, coupling = vectors.shape[2], system[BETA], system[STEP], system[COUPLING]
+    rows, vectors, system = space
+    m, step, coupling = vectors.shape[2], system[STEP], system[COUPLING]
     for a in range(m + 1):
         step[a] = coupling[a] = 0
-        for b in range(m + 1):
+        for b in range(a + 1):
             system[a, b] = 0
     step[m], softness, residual, diagonal = -1.0, slack / nu, -product / nu, 0.0
     for i in range(n):
-        slope, target, inverse = vectors[SLOPE, i], vectors[TARGET, i], vectors[LENGTH, i]
+        slope, offset, inverse = vectors[SLOPE, i], vectors[OFFSET, i], vectors[INVERSE, i]
         for c in range(m // block):
             rows[LOSS, i] += 2 * rows[RADIUS, i] * drift * inverse[c]
-        excess, span = rows[LOSS, i] - level, rows[SPAN, i]
-        weight = pull = nu * rows[LO, i] + rows[TAKEN, i]
-        share, damping, follow = 0.0, 0.0, rows[LO, i]
-        residual -= rows[LO, i] * excess
-        if span > 0:
-            over, under = rows[OVER, i], rows[UNDER, i]
-            taken, spared = rows[TAKEN, i], rows[SPARED, i]
-            rows[GIVE, i] = give = 1 / (taken / under + spared / over)
-            share = taken / under * give
-            damping = share * spared / over
-            wanted = (product - taken * (over - excess)) / under
-            surplus = taken + product / over - nu * span
-            rows[FREE_OVER, i] = give * (wanted + surplus)
-            rows[FREE_TAKEN, i] = free = spared / over * give * wanted - share * surplus
-            pull, follow = pull + free, follow + share * span
-            softness += span * span * give
-            residual -= span * (over + rows[FREE_OVER, i])
-        rows[SHARE, i], rows[DAMPING, i] = share, damping
-
-        # The lean stands in for one factor z / |z| in the curvature of |z|.
-        bend, along, square = 2 * weight * rows[RADIUS, i], 0.0, 0.0
-        diagonal += 2 * weight
-        for c in range(m):
-            step[c] -= pull * slope[c] + bend * drift * lean[i, c] * inverse[c] ** 2
-            coupling[c] += follow * slope[c]
-            system[m, c] -= damping * slope[c]
-            along += lean[i, c] * (target[c] - beta[c])
-            square += (target[c] - beta[c]) ** 2
+        excess, span, lean = rows[LOSS, i] - level, rows[SPAN, i], vectors[LEAN, i]
+        over, under, taken, spared = rows[OVER, i], rows[UNDER, i], rows[TAKEN, i], rows[SPARED, i]
+        weight, is_free = nu * rows[LO, i] + taken, span > 0
+        by_over, by_under = where(is_free, 1 / over, 0.0), where(is_free, 1 / under, 0.0)
+        rows[GIVE, i] = give = where(is_free, 1 / (taken * by_under + spared * by_over), 0.0)
+        rows[SHARE, i] = share = taken * by_under * give
+        rows[DAMPING, i] = damping = share * spared * by_over
+        wanted = (product - taken * (over - excess)) * by_under
+        surplus = taken + product * by_over - nu * span
+        rows[FREE_OVER, i] = give * (wanted + surplus)
+        rows[FREE_TAKEN, i] = free = spared * by_over * give * wanted - share * surplus
+        pull, follow = weight + free, rows[LO, i] + share * span
+        softness += span * span * give
+        residual -= rows[LO, i] * excess + span * (over + rows[FREE_OVER, i])
         step[m] += pull
         coupling[m] -= follow
         system[m, m] += damping
-        flatten = 0.0
+        diagonal += 2 * weight
+
+        # The lean stands in for one factor z / |z| in the curvature of |z|.
+        bend, along, square, flatten = 2 * weight * rows[RADIUS, i], 0.0, 0.0, 0.0
+        for c in range(m):
+            unit = inverse[c if block == 1 else 0]
+            step[c] -= pull * slope[c] + bend * drift * unit * unit * lean[c]
+            coupling[c] += follow * slope[c]
+            system[m, c] -= damping * slope[c]
+            along += lean[c] * offset[c]
+            square += offset[c] * offset[c]
         if block == 1:
-            for c in range(m):
-                turned = 1 - lean[i, c] * (target[c] - beta[c]) * inverse[c]
-                system[c, c] += bend * inverse[c] * max(turned, 0.0)
+            for a in range(m):
+                system[a, a] += bend * inverse[a] * max(1 - lean[a] * offset[a] * inverse[a], 0.0)
         else:
             diagonal += bend * inverse[0]
-            flatten = bend * inverse[0] ** 2 * along / max(square, 1e-100)
+            flatten = bend * inverse[0] * inverse[0] * along / max(square, 1e-100)
         for a in range(m):
-            first, second = damping * slope[a], flatten * (target[a] - beta[a])
+            first, second, sums = damping * slope[a], flatten * offset[a], system[a]
             for b in range(a + 1):
-                system[a, b] += first * slope[b] - second * (target[b] - beta[b])
+                sums[b] += first * slope[b] - second * offset[b]
 
-    firmness = 1 / softness if slack else 0.0
+    firmness = where(slack > 0, 1 / softness, 0.0)
     for a in range(m + 1):
         system[a, a] += diagonal if a < m else 0.0
         step[a] += firmness * residual * coupling[a]
@@ -336,7 +362,7 @@ def _cholesky_solve(matrix: ndarray, vector: ndarray, size: int) -> None:
             if b < a:
                 matrix[a, b] = entry * matrix[b, b]
             else:
-                matrix[a, a] = 1 / math.sqrt(entry) if entry > 1e-15 * matrix[a, a] else 0.0
+                matrix[a, a] = where(entry > 1e-15 * matrix[a, a], 1 / math.sqrt(entry), 0.0)
         entry = vector[a]
         for c in range(a):
             entry -= matrix[a, c] * vector[c]
@@ -348,22 +374,12 @@ def _cholesky_solve(matrix: ndarray, vector: ndarray, size: int) -> None:
 
 
 @compiled
-def _row_steps(
-    n: int,
-    nu: float,
-    d_nu: float,
-    level: float,
-    product: float,
-    rows: ndarray,
-    vectors: ndarray,
-    step: ndarray,
-) -> float:
+def _row_steps(n: int, nu: Value, d_nu: Value, level: Value, product: Value, space: Space) -> Value:
     """Recover the rows' own steps, and return the largest share of a variable that one removes."""
-    m, stride = vectors.shape[2], 0.0
+    rows, vectors, system = space
+    m, step, stride = vectors.shape[2], system[STEP], 0.0
     for i in range(n):
         span, share, damping = rows[SPAN, i], rows[SHARE, i], rows[DAMPING, i]
-        if span == 0:
-            continue
         over, under, taken, spared = rows[OVER, i], rows[UNDER, i], rows[TAKEN, i], rows[SPARED, i]
         rise = -step[m]
         for c in range(m):
@@ -373,67 +389,65 @@ def _row_steps(
         d_taken = rows[FREE_TAKEN, i] + share * span * d_nu + damping * rise
         d_spared = span * (nu + d_nu) - taken - spared - d_taken
         # The smaller of a pair is lost in the larger's rounding, so it follows its own product.
-        if spared < over * 1e-3:
-            d_spared = (product - spared * (over + d_over)) / over
-        if taken < under * 1e-3:
-            d_taken = (product - taken * (under + d_under)) / under
-        rows[D_OVER, i], rows[D_UNDER, i] = d_over, d_under
-        rows[D_TAKEN, i], rows[D_SPARED, i] = d_taken, d_spared
-        stride = max(stride, -d_over / over, -d_under / under, -d_taken / taken, -d_spared / spared)
+        by_over, by_under = 1 / over, 1 / under
+        d_spared = where(
+            spared < over * 1e-3, (product - spared * (over + d_over)) * by_over, d_spared
+        )
+        d_taken = where(
+            taken < under * 1e-3, (product - taken * (under + d_under)) * by_under, d_taken
+        )
+        for field, change in enumerate((d_over, d_under, d_taken, d_spared)):
+            rows[D_OVER + field, i] = where(span > 0, change, 0.0)
+        primal, dual = (
+            min(d_over * by_over, d_under * by_under),
+            min(d_taken / taken, d_spared / spared),
+        )
+        stride = max(stride, where(span > 0, -min(primal, dual), 0.0))
     return stride
 
 
 @compiled
-def _turn(
-    n: int,
-    block: int,
-    size: float,
-    drift: float,
-    vectors: ndarray,
-    lean: ndarray,
-    beta: ndarray,
-    step: ndarray,
-) -> None:
+def _turn(n: int, block: int, size: Value, drift: Value, space: Space) -> None:
     """Take the Newton step in the leans, and put them back in the unit ball."""
-    m = vectors.shape[2]
+    _, vectors, system = space
+    m, step = vectors.shape[2], system[STEP]
     for i in range(n):
-        target, inverse, along, square = vectors[TARGET, i], vectors[LENGTH, i], 0.0, 0.0
+        offset, inverse, lean = vectors[OFFSET, i], vectors[INVERSE, i], vectors[LEAN, i]
+        along = square = 0.0
         for c in range(m):
-            along += (target[c] - beta[c]) * step[c]
+            along += offset[c] * step[c]
         for c in range(m):
-            offset, old = target[c] - beta[c], lean[i, c]
-            closing = offset * step[c] if block == 1 else along
-            new = (offset - step[c] + old * (closing - drift) * inverse[c]) * inverse[c]
-            new = old + size * (new - old)
-            lean[i, c] = min(max(new, -1.0), 1.0) if block == 1 else new
+            closing, unit = (offset[c] * step[c], inverse[c]) if block == 1 else (along, inverse[0])
+            new = (offset[c] - step[c] + lean[c] * (closing - drift) * unit) * unit
+            new = lean[c] + size * (new - lean[c])
+            lean[c] = min(max(new, -1.0), 1.0) if block == 1 else new
             square += new * new
-        if block > 1 and square > 1:
+        if block > 1:
+            shrink = 1 / math.sqrt(max(square, 1.0))
             for c in range(m):
-                lean[i, c] /= math.sqrt(square)
+                lean[c] *= shrink
 
 
 @compiled
-def _certify(
-    n: int, block: int, rows: ndarray, vectors: ndarray, lean: ndarray, system: ndarray
-) -> float:
+def _certify(n: int, block: int, space: Space) -> Value:
     """The smoothed risk at beta, less a feasible worst case's variance, which no risk is below."""
-    m, beta, mean, mass = vectors.shape[2], system[BETA], system[COUPLING], 0.0
+    rows, vectors, system = space
+    m, mean, mass, variance = vectors.shape[2], system[COUPLING], 0.0, 0.0
     for i in range(n):
-        used = rows[TAKEN, i] / (rows[TAKEN, i] + rows[SPARED, i]) if rows[SPAN, i] > 0 else 0.0
+        used = where(rows[SPAN, i] > 0, rows[TAKEN, i] / (rows[TAKEN, i] + rows[SPARED, i]), 0.0)
         rows[WEIGHT, i] = rows[LO, i] + rows[SPAN, i] * used
         mass += rows[WEIGHT, i]
-    variance = 0.0
     for c in range(m):
         mean[c] = 0
     for i in range(n):
-        rows[WEIGHT, i] = weight = rows[WEIGHT, i] / mass
+        rows[WEIGHT, i] = weight = rows[WEIGHT, i] * (1 / mass)
         radius = rows[RADIUS, i]
-        variance += weight * (m // block) * radius**2
+        square = m // block * radius * radius
         for c in range(m):
-            offset = vectors[TARGET, i, c] - beta[c]
-            variance += weight * offset * (offset + 2 * radius * lean[i, c])
-            mean[c] += weight * (offset + radius * lean[i, c])
+            offset, move = vectors[OFFSET, i, c], radius * vectors[LEAN, i, c]
+            square += offset * (offset + 2 * move)
+            mean[c] += weight * (offset + move)
+        variance += weight * square
     for c in range(m):
-        variance -= mean[c] ** 2
-    risk = admit(rows[LOSS], rows[LO], rows[HI], n)[1]
-    return risk - variance
+        variance -= mean[c] * mean[c]
+    return admit(rows[LOSS], rows[LO], rows[HI], n)[1] - variance

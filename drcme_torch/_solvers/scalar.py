@@ -5,92 +5,108 @@ beta is one of its pieces: a cut. Keep one cut on each side of the minimum, and 
 of their maximum. This ends after a few cuts, and the last two give the gradient.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from numba.extending import register_jitable
 from numpy import ndarray
 from torch import Tensor
 
 from .._runtime.compiling import compiled
+from .._runtime.elementwise import at_least, where
 from .._runtime.first_order import refuse_second_derivative
-from .._runtime.kernels import launch
-from .adversary import admit, rows_in_reach
+from .._runtime.lanes import Value, any_of, gathered, group_at, launch_groups, opened, scatter
+from .adversary import admit, load_values, load_weights
 from .problem import Optimum, mixed
 
 SQUARED = 0.0  # In place of a quantile level.
-# A cut records two bits for each row.
-ADMITTED, TOP = 1, 2
 # A slope this close to 0 is flat, so that the lowest of several quantiles is found.
 FLAT = 1e-12
+# The rows of the workspace: the problem, its worst losses at some beta, and a gradient.
+FIELDS = 9
+BOTTOM, TOP, LO, HI, LOSS, BY_BOTTOM, BY_TOP, BY_LO, BY_HI = range(FIELDS)
+
+
+class Minimum(NamedTuple):
+    """A cut is the worst case at some beta, which admits the losses from its threshold up."""
+
+    estimate: Value
+    mix: Value  # The left cut's share of the worst case.
+    left_beta: Value
+    left_threshold: Value
+    right_beta: Value
+    right_threshold: Value
 
 
 def minimise(bottom: Tensor, top: Tensor, lo: Tensor, hi: Tensor, levels: Tensor) -> Optimum:
     """Minimise the risk of targets that range from `bottom` to `top`, at each query's level."""
     inputs = [tensor.contiguous() for tensor in (bottom, top, lo, hi, levels)]
-    queries, rows = bottom.shape
-    estimate, mix = bottom.new_empty(queries), bottom.new_empty(queries)
-    cuts = bottom.new_zeros(queries, 3, rows, dtype=torch.int8)
-    scratch = bottom.new_empty(queries, rows)
-    launch(minimise_each, queries, *inputs, estimate, mix, cuts, scratch, work=30 * bottom.numel())
+    minima, spaces = bottom.new_empty(len(bottom), len(Minimum._fields)), [(FIELDS, lo.shape[1])]
+    launch_groups(_minimise_each, *inputs, minima, spaces=spaces, work=8 * bottom.numel())
 
     def worst_case() -> tuple[Tensor, Tensor]:
-        weights = hi.detach()[:, None].where(cuts[:, :2] & ADMITTED > 0, lo.detach()[:, None])
+        bottom, top, lo, hi, level = (t.detach().view(len(minima), 1, -1) for t in inputs)
+        mix, betas, thresholds = minima[:, 1], minima[:, 2::2, None], minima[:, 3::2, None]
+        losses, at_top = _worst_end(bottom, top, level, betas)
+        weights = hi.where(losses >= thresholds, lo)
         shares = torch.stack([mix, 1 - mix], 1)[..., None]
-        return mixed(shares * weights / weights.sum(2, keepdim=True), cuts[:, :2] & TOP > 0)
+        return mixed(shares * weights / weights.sum(2, keepdim=True), at_top)
 
-    if any(tensor.requires_grad for tensor in inputs):
-        estimate = _Minimiser.apply(*inputs, estimate, mix, cuts)
-    return Optimum(estimate, worst_case)
+    return Optimum(_Minimiser.apply(*inputs, minima), worst_case)
 
 
 class _Minimiser(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors)
-        return tensors[5].clone()
+        return tensors[5][:, 0].clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         saved = ctx.saved_tensors
         grads = grad.new_zeros(4 if any(ctx.needs_input_grad[2:4]) else 2, *saved[0].shape)
-        launch(
-            differentiate_each,
-            len(grad),
-            *saved,
-            grad.contiguous(),
-            grads,
-            work=5 * grads[0].numel(),
-        )
-        return *grads, *[None] * (8 - len(grads))
+        arrays, spaces = (*saved, grad.contiguous(), grads), [(FIELDS, grads.shape[2])]
+        launch_groups(_differentiate_each, *arrays, spaces=spaces, work=4 * saved[0].numel())
+        return *grads, *[None] * (6 - len(grads))
 
 
 @compiled
-def _piece(end: float, at_top: bool, level: float) -> tuple[float, float]:
+def _piece(end: Value, at_top: Value, level: Value) -> tuple[Value, Value]:
     """Slope and intercept in beta of the loss at one end of a row, less beta^2."""
-    if level == SQUARED:
-        return -2 * end, end * end
-    slope = -level if at_top else 1 - level
-    return slope, -slope * end
+    slope = where(level == SQUARED, -2 * end, where(at_top, -level, 1 - level))
+    return slope, end * where(level == SQUARED, end, -slope)
+
+
+@register_jitable
+def _worst_end(bottom: Value, top: Value, level: Value, beta: Value) -> tuple[Value, Value]:
+    """A row's worst loss at `beta`, and whether that is at its top."""
+    up = where(level == SQUARED, 1.0, level) * (top - beta)
+    down = (1 - level) * (beta - bottom)
+    loss = at_least(up, down)
+    return where(level == SQUARED, loss * loss, loss), up >= down
+
+
+class _Cut(NamedTuple):
+    """With its line. Beta and the intercept are measured from an origin among the targets."""
+
+    beta: Value
+    threshold: Value
+    slope: Value
+    intercept: Value
 
 
 @compiled
 def _line(
-    bottom: ndarray,
-    top: ndarray,
-    lo: ndarray,
-    hi: ndarray,
-    level: float,
-    origin: float,
-    cut: ndarray,
-) -> tuple[float, float, float]:
+    rows: ndarray, count: int, level: Value, beta: Value, threshold: Value, origin: Value
+) -> tuple[Value, Value, Value]:
     """A cut's slope, its intercept at `origin`, and its total weight."""
     slope = intercept = mass = 0.0
-    for i in range(len(cut)):
-        at_top = cut[i] & TOP > 0
-        below, above, least, most = bottom[i], top[i], lo[i], hi[i]
-        weight = most if cut[i] & ADMITTED else least
-        row_slope, row_intercept = _piece((above if at_top else below) - origin, at_top, level)
+    for i in range(count):
+        loss, at_top = _worst_end(rows[BOTTOM, i], rows[TOP, i], level, beta)
+        weight = where(loss >= threshold, rows[HI, i], rows[LO, i])
+        end = where(at_top, rows[TOP, i], rows[BOTTOM, i])
+        row_slope, row_intercept = _piece(end - origin, at_top, level)
         slope += weight * row_slope
         intercept += weight * row_intercept
         mass += weight
@@ -98,89 +114,100 @@ def _line(
 
 
 @compiled
-def _cut(
-    bottom: ndarray,
-    top: ndarray,
-    lo: ndarray,
-    hi: ndarray,
-    level: float,
-    beta: float,
-    cut: ndarray,
-    losses: ndarray,
-) -> None:
-    """Record the worst case at `beta`."""
-    for i in range(len(cut)):
-        up, down = top[i] - beta, beta - bottom[i]
-        if level == SQUARED:
-            losses[i] = max(up, down) ** 2
-        else:
-            up, down = level * up, (1 - level) * down
-            losses[i] = max(up, down)
-        cut[i] = TOP if up >= down else 0
-    threshold = admit(losses, lo, hi, len(cut))[0]
-    for i in range(len(cut)):
-        cut[i] |= ADMITTED if losses[i] >= threshold else 0
+def _cut(rows: ndarray, count: int, level: Value, origin: Value, beta: Value) -> _Cut:
+    for i in range(count):
+        rows[LOSS, i] = _worst_end(rows[BOTTOM, i], rows[TOP, i], level, origin + beta)[0]
+    threshold = admit(rows[LOSS], rows[LO], rows[HI], count)[0]
+    slope, intercept, _ = _line(rows, count, level, origin + beta, threshold, origin)
+    return _Cut(beta, threshold, slope, intercept)
 
 
 @compiled
-def minimise_each(
-    start: int,
-    stop: int,
-    bottoms: ndarray,
-    tops: ndarray,
-    los: ndarray,
-    his: ndarray,
-    levels: ndarray,
-    estimates: ndarray,
-    mixes: ndarray,
-    cuts: ndarray,
-    scratch: ndarray,
-) -> None:
-    for q in range(start, stop):
-        bottom, top, lo, hi, level = bottoms[q], tops[q], los[q], his[q], levels[q]
-        count, losses = rows_in_reach(hi), scratch[start]
-        left_cut, right_cut, cut = cuts[q, 0, :count], cuts[q, 1, :count], cuts[q, 2, :count]
-        origin, least, most = (bottom[0] + top[0]) / 2, bottom[0], top[0]
+def _either(mask: Value, a: _Cut, b: _Cut) -> _Cut:
+    return _Cut(
+        where(mask, a.beta, b.beta),
+        where(mask, a.threshold, b.threshold),
+        where(mask, a.slope, b.slope),
+        where(mask, a.intercept, b.intercept),
+    )
+
+
+@compiled
+def minimum_of(rows: ndarray, count: int, level: Value) -> Minimum:
+    """Of the problems in the first `count` columns of a workspace."""
+    bottom, top, is_squared = rows[BOTTOM], rows[TOP], level == SQUARED
+    origin, least, most = (bottom[0] + top[0]) / 2, bottom[0], top[0]
+    for i in range(count):
+        least, most = min(least, bottom[i]), max(most, top[i])
+    margin = max(max(most - least, abs(origin) * 1e-9), 1e-150)
+    left = _cut(rows, count, level, origin, least - origin - margin)
+    right = _cut(rows, count, level, origin, most - origin + margin)
+
+    curvature, flat = where(is_squared, 2.0, 0.0), where(is_squared, 0.0, -FLAT)
+    while True:
+        bend = right.slope - left.slope
+        beta = (left.intercept - right.intercept) / bend
+        mix = (right.slope + curvature * beta) / bend
+        on_kink = ~is_squared | ((mix > 0) & (mix < 1))
+        beta = where(on_kink, beta, where(mix >= 1, left.slope, right.slope) * -0.5)
+        beta, mix = where(bend > 0, beta, left.slope * -0.5), where(bend > 0, mix, 0.5)
+        going = (bend > 0) & (left.beta < beta) & (beta < right.beta)
+        if not any_of(going):
+            break
+        cut = _cut(rows, count, level, origin, where(going, beta, left.beta))
+        falls = cut.slope + curvature * beta < flat
+        left, right = _either(going & falls, cut, left), _either(going & ~falls, cut, right)
+    estimate = min(max(origin + min(max(beta, left.beta), right.beta), least), most)
+    for i in range(count if any_of(~is_squared) else 0):
+        # A quantile that is a target is that target to the bit.
+        is_target = ~is_squared & (abs(estimate - bottom[i]) < 4e-15 * abs(beta))
+        estimate = where(is_target, bottom[i], estimate)
+    mix = min(max(mix, 0.0), 1.0)
+    return Minimum(
+        estimate, mix, origin + left.beta, left.threshold, origin + right.beta, right.threshold
+    )
+
+
+@compiled
+def differentiate(rows: ndarray, count: int, level: Value, found: Minimum, grad: Value) -> None:
+    """Fill the workspace's gradient, from that in the estimate."""
+    beta, mix = found.estimate, found.mix
+    cuts = (found.left_beta, found.left_threshold), (found.right_beta, found.right_threshold)
+    left = _line(rows, count, level, cuts[0][0], cuts[0][1], beta)
+    right = _line(rows, count, level, cuts[1][0], cuts[1][1], beta)
+    bend = right[0] - left[0]
+    on_kink = ~(level == SQUARED) | ((mix > 0) & (mix < 1) & (bend > 0))
+    for field in range(BY_BOTTOM, FIELDS):
         for i in range(count):
-            least, most = min(least, bottom[i]), max(most, top[i])
-        margin = max(most - least, abs(origin) * 1e-9, 1e-150)
-        left, right = least - origin - margin, most - origin + margin
-        _cut(bottom, top, lo, hi, level, origin + left, left_cut, losses)
-        _cut(bottom, top, lo, hi, level, origin + right, right_cut, losses)
-        left_slope, left_intercept, _ = _line(bottom, top, lo, hi, level, origin, left_cut)
-        right_slope, right_intercept, _ = _line(bottom, top, lo, hi, level, origin, right_cut)
-
-        curvature = 2.0 if level == SQUARED else 0.0
-        while True:
-            bend = right_slope - left_slope
-            if not bend > 0:
-                beta, mix = -left_slope / 2, 0.5
-                break
-            beta = (left_intercept - right_intercept) / bend
-            mix = (right_slope + curvature * beta) / bend
-            if level == SQUARED and not 0 < mix < 1:
-                beta = -(left_slope if mix >= 1 else right_slope) / 2
-            if not left < beta < right:
-                break
-            _cut(bottom, top, lo, hi, level, origin + beta, cut, losses)
-            slope, intercept, _ = _line(bottom, top, lo, hi, level, origin, cut)
-            if slope + curvature * beta < (0 if level == SQUARED else -FLAT):
-                left, left_slope, left_intercept, kept = beta, slope, intercept, left_cut
-            else:
-                right, right_slope, right_intercept, kept = beta, slope, intercept, right_cut
-            for i in range(count):
-                kept[i] = cut[i]
-        estimate = min(max(origin + min(max(beta, left), right), least), most)
-        if level != SQUARED:
-            for i in range(count):
-                if abs(estimate - bottom[i]) < 4e-15 * abs(beta):
-                    estimate = bottom[i]  # A quantile that is a target is that target to the bit.
-        estimates[q] = estimate
-        mixes[q] = min(max(mix, 0.0), 1.0)
+            rows[field, i] = 0
+    for side in range(2):
+        (_, risk, mass), (at, threshold) = right if side else left, cuts[side]
+        # On a kink the two cuts' risks stay equal; elsewhere beta is the worst case's mean.
+        scale = grad * where(on_kink, (1 - 2 * side) / bend, 1 - mix if side else mix) / mass
+        for i in range(count):
+            worst, at_top = _worst_end(rows[BOTTOM, i], rows[TOP, i], level, at)
+            offset = where(at_top, rows[TOP, i], rows[BOTTOM, i]) - beta
+            slope, loss = _piece(offset, at_top, level)
+            weight = where(worst >= threshold, rows[HI, i], rows[LO, i])
+            pull = scale * weight * where(on_kink, -slope, 1.0)
+            gain = where(rows[HI, i] > 0, scale * where(on_kink, loss - risk, offset), 0.0)
+            rows[BY_BOTTOM, i] += where(at_top, 0.0, pull)
+            rows[BY_TOP, i] += where(at_top, pull, 0.0)
+            rows[BY_LO, i] += where(worst >= threshold, 0.0, gain)
+            rows[BY_HI, i] += where(worst >= threshold, gain, 0.0)
 
 
 @compiled
-def differentiate_each(
+def _load(problem: tuple[ndarray, ...], group: slice, rows: ndarray) -> int:
+    bottoms, tops, los, his = problem
+    count = load_weights(los[group], his[group], rows[LO], rows[HI])
+    load_values(bottoms[group], rows[HI], count, rows[BOTTOM])
+    load_values(tops[group], rows[HI], count, rows[TOP])
+    return count
+
+
+@compiled
+def _minimise_each(
     start: int,
     stop: int,
     bottoms: ndarray,
@@ -188,33 +215,46 @@ def differentiate_each(
     los: ndarray,
     his: ndarray,
     levels: ndarray,
-    estimates: ndarray,
-    mixes: ndarray,
-    cuts: ndarray,
+    minima: ndarray,
+    spaces: ndarray,
+) -> None:
+    rows = opened(spaces[start])
+    for number in range(start, stop):
+        group = group_at(rows, number)
+        count = _load((bottoms, tops, los, his), group, rows)
+        for field, value in enumerate(minimum_of(rows, count, gathered(rows, levels[group]))):
+            scatter(value, minima[group, field])
+
+
+@compiled
+def _differentiate_each(
+    start: int,
+    stop: int,
+    bottoms: ndarray,
+    tops: ndarray,
+    los: ndarray,
+    his: ndarray,
+    levels: ndarray,
+    minima: ndarray,
     grad: ndarray,
     grads: ndarray,
+    spaces: ndarray,
 ) -> None:
-    for q in range(start, stop):
-        bottom, top, lo, hi, level = bottoms[q], tops[q], los[q], his[q], levels[q]
-        count, beta, mix = rows_in_reach(hi), estimates[q], mixes[q]
-        left = _line(bottom, top, lo, hi, level, beta, cuts[q, 0, :count])
-        right = _line(bottom, top, lo, hi, level, beta, cuts[q, 1, :count])
-        bend = right[0] - left[0]
-        on_kink = level != SQUARED or (0 < mix < 1 and bend > 0)
-        for side in range(2):
-            _, risk, mass = right if side else left
-            # On a kink the two cuts' risks stay equal; elsewhere beta is the worst case's mean.
-            share = (1 - 2 * side) / bend if on_kink else (1 - mix if side else mix)
-            scale = grad[q] * share / mass
-            cut, by_bottom, by_top = cuts[q, side], grads[0, q], grads[1, q]
-            for i in range(count if scale else 0):
-                at_top, is_admitted = cut[i] & TOP > 0, cut[i] & ADMITTED > 0
-                below, above, least, most = bottom[i], top[i], lo[i], hi[i]
-                offset = (above if at_top else below) - beta
-                slope, loss = _piece(offset, at_top, level)
-                pull = scale * (most if is_admitted else least) * (-slope if on_kink else 1.0)
-                by_bottom[i] += 0.0 if at_top else pull
-                by_top[i] += pull if at_top else 0.0
-                if len(grads) > 2:
-                    gain = scale * (loss - risk if on_kink else offset)
-                    grads[3 if is_admitted else 2, q, i] += gain
+    rows = opened(spaces[start])
+    for number in range(start, stop):
+        group = group_at(rows, number)
+        count, saved = _load((bottoms, tops, los, his), group, rows), minima[group].T
+        found = Minimum(
+            gathered(rows, saved[0]),
+            gathered(rows, saved[1]),
+            gathered(rows, saved[2]),
+            gathered(rows, saved[3]),
+            gathered(rows, saved[4]),
+            gathered(rows, saved[5]),
+        )
+        differentiate(
+            rows, count, gathered(rows, levels[group]), found, gathered(rows, grad[group])
+        )
+        for field in range(len(grads)):
+            for i in range(count):
+                scatter(rows[BY_BOTTOM + field, i], grads[field, group, i])

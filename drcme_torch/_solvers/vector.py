@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.first_order import refuse_second_derivative
-from .._runtime.kernels import launch
+from .._runtime.lanes import launch_groups
 from . import interior_point
 from .problem import Optimum, Problem
 
@@ -14,6 +14,8 @@ from .problem import Optimum, Problem
 # balances the spring's give against the rounding that its stiffness causes.
 STIFFNESS = 1e8
 NEGLIGIBLE_WEIGHT = 1e-12
+# With more, a query's own loops fill the vector registers.
+MOST_OUTPUTS_IN_LANES = 32
 
 
 def minimise(problem: Problem, norm: float) -> Optimum:
@@ -22,21 +24,14 @@ def minimise(problem: Problem, norm: float) -> Optimum:
     targets = inputs[0]
     queries, rows, outputs = targets.shape
     block = outputs if norm == 2 else 1
-    estimate, summary = targets.new_empty(queries, outputs), targets.new_empty(queries, 4)
+    estimate, summary = targets.new_empty(queries, outputs), targets.new_ones(queries, 4)
     states, leans = targets.new_zeros(3, queries, rows), torch.zeros_like(targets)
-    launch(
+    launch_groups(
         interior_point.minimise,
-        queries,
-        *inputs,
-        block,
-        estimate,
-        states,
-        leans,
-        summary,
-        targets.new_empty(queries, interior_point.ROW_FIELDS, rows),
-        targets.new_empty(queries, 3, rows, outputs),
-        targets.new_empty(queries, outputs + 5, outputs + 1),
-        work=300 * targets.numel(),
+        *(*inputs, block, interior_point.MAX_STEPS, estimate, states, leans, summary),
+        spaces=interior_point.spaces_for(rows, outputs),
+        work=100 * targets.numel(),
+        wide=outputs <= MOST_OUTPUTS_IN_LANES,
     )
     gap = summary[:, 0].max().item()
     if not gap <= interior_point.ACCEPTED_GAP:

@@ -20,10 +20,6 @@ def test_the_closed_form_answers_a_query_that_the_cone_solver_missed(monkeypatch
 
 
 def test_a_vector_solve_that_does_not_converge_raises(monkeypatch):
-    # Compiled code has its constants built in, so the outer two functions run as plain Python.
-    for name in ("minimise", "_follow_path"):
-        monkeypatch.setattr(interior_point, name, getattr(interior_point, name).py_func)
-    monkeypatch.setattr(interior_point, "MAX_STEPS", 2)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # Threads take only compiled code.
+    monkeypatch.setattr(interior_point, "MAX_STEPS", 1)
     with pytest.raises(RuntimeError, match="did not converge"):
         drcme(*Case("ball").data, k=6, rho=0.3)
