@@ -156,14 +156,12 @@ def _answer(inputs: tuple[Any, ...], output: ndarray, slopes: ndarray) -> ndarra
             np.zeros(output.shape[1], np.int64),
         )
 
-    def for_numbers() -> tuple[ndarray, ...]:
-        return lanes.workspace(FIELDS, wanted), np.empty((lanes.WIDTH, wanted))
-
     arguments, work = (*inputs, output, slopes, unusual), 10 * count * wanted + output.size // 2
     if output.ndim == 2:
         launch(classify, count, *arguments, work=work, scratch=for_classes)
     else:
-        launch(regress, -(-count // lanes.WIDTH), *arguments, work=work, scratch=for_numbers)
+        groups, scratch = -(-count // lanes.WIDTH), lambda: lanes.workspace(FIELDS, wanted)
+        launch(regress, groups, *arguments, work=work, scratch=scratch)
     return unusual.nonzero()[0]
 
 

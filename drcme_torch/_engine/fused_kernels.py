@@ -12,7 +12,7 @@ from numpy import ndarray
 
 from .._runtime.compiling import compiled
 from .._runtime.elementwise import where
-from .._runtime.lanes import Value, any_of, gathered, group_at, lane_of, opened, scatter
+from .._runtime.lanes import WIDTH, Value, any_of, group_at, in_lane, lane_of, load, opened, store
 from .._solvers import scalar
 from .._solvers.classes import share
 from .._solvers.scalar import BOTTOM, BY_HI, BY_LO, HI, LO, TOP
@@ -98,24 +98,24 @@ def regress(
     estimates: ndarray,
     slopes: ndarray,
     unusual: ndarray,
-    scratch: tuple[ndarray, ndarray],
+    space: ndarray,
 ) -> None:
     """These groups' estimates, and unless `slopes` is empty, their slopes in the distances."""
-    rows, staged = opened(scratch[0]), scratch[1]
+    rows = opened(space)
     lo, hi, near, wanted = rows[LO], rows[HI], rows[TARGET], distances.shape[1]
     for number in range(start, stop):
         group = group_at(rows, number)
         found, size = indices[group], len(indices[group])
-        for i in range(wanted):
-            rows[DISTANCE, i] = gathered(rows, distances[group, i])
+        load(distances[group], wanted, rows[DISTANCE])
         count, is_usual = _weigh(rows[DISTANCE], rule, lo, hi)
         count = max(count, 1)
         lo[0], hi[0] = where(is_usual, lo[0], 1.0), where(is_usual, hi[0], 1.0)
+        for lane in range(WIDTH):
+            own_targets, own_rows = in_lane(near, lane), found[min(lane, size - 1)]
+            for i in range(count):
+                own_targets[i] = targets[own_rows[i]]
         for i in range(count):
-            for lane in range(size):
-                staged[lane, i] = targets[found[lane, i]]
-        for i in range(count):
-            near[i] = where(hi[i] > 0, gathered(rows, staged[:size, i]), math.inf)
+            near[i] = where(hi[i] > 0, near[i], math.inf)
         radius = least = most = 0.0
         if rule.deviations:
             below, above, typical, least, most = local_values(rows[TARGET:], count)
@@ -134,7 +134,8 @@ def regress(
             scalar.differentiate(rows, count, rule.level, minimum, 1.0)
             _unweigh(rows[DISTANCE], rule, count, rows, rows[SLOPE])
             for i in range(wanted):
-                scatter(where(is_usual, rows[SLOPE, i], 0.0), slopes[group, i])
+                rows[SLOPE, i] = where(is_usual, rows[SLOPE, i], 0.0)
+            store(rows[SLOPE], wanted, slopes[group])
 
 
 @compiled

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._inputs.options import Number, Options
 from .._runtime.compiling import compiled
 from .._runtime.elementwise import where
-from .._runtime.lanes import Value, any_of, gathered, group_at, launch_groups, opened, scatter
+from .._runtime.lanes import Value, any_of, group_at, launch_groups, load, opened, scatter
 from .._solvers.adversary import most_in_reach
 from . import formulas
 from .membership import rho_of
@@ -28,7 +28,8 @@ def radii_of(neighbourhood: Neighbourhood, theta: Number | None, radius: Number 
         return _local_radii(neighbourhood, radius, confined=False)
     if theta is None and options.rho_unit == "rho_spacing":
         return _falling_default(neighbourhood) if neighbourhood.decay else _flat(neighbourhood)
-    return checked_size("rho / theta", _budgets(neighbourhood) / (1 if theta is None else theta))
+    budgets = _budgets(neighbourhood)
+    return checked_size("rho / theta", budgets if theta is None else budgets / theta)
 
 
 def _budgets(neighbourhood: Neighbourhood) -> Tensor:
@@ -150,9 +151,10 @@ def _pick(
     for number in range(start, stop):
         group = group_at(rows, number)
         count = most_in_reach(weights[group])
+        load(targets[group], count, rows[0])
+        load(weights[group], count, rows[1])
         for i in range(count):
-            is_used = gathered(rows, weights[group, i]) > 0
-            rows[0, i] = where(is_used, gathered(rows, targets[group, i]), math.inf)
+            rows[0, i] = where(rows[1, i] > 0, rows[0, i], math.inf)
         for column, value in enumerate(local_values(rows, count)):
             row = 0.0
             for i in range(count - 1, -1, -1):

@@ -23,7 +23,13 @@ def _build_key() -> str:
         source = path.read_bytes()
         if any(
             mark in source
-            for mark in (b"@compiled", b"@intrinsic", b"@register_jitable", b"@overload")
+            for mark in (
+                b"@compiled",
+                b"@inlined",
+                b"@intrinsic",
+                b"@register_jitable",
+                b"@overload",
+            )
         ):
             digest.update(source)
     return digest.hexdigest()[:12]
@@ -34,13 +40,21 @@ def compiled_with_nan(function: Callable[..., Any]) -> Any:
     return compiled(function, assume=())
 
 
-def compiled(function: Callable[..., Any], assume: tuple[str, ...] = ("nnan",)) -> Any:
+def inlined(function: Callable[..., Any]) -> Any:
+    """As `compiled`, for a short function whose call would cost as much as its work."""
+    return compiled(function, forceinline=True)
+
+
+def compiled(
+    function: Callable[..., Any], assume: tuple[str, ...] = ("nnan",), forceinline: bool = False
+) -> Any:
     """Compile `function` without the GIL or reference counts; sums may be vectorised."""
     function.__qualname__ += "_" + _build_key()  # It names the cache's files.
     jit: Any = functools.partial(
         numba.njit,
         nogil=True,
         _nrt=False,
+        forceinline=forceinline,
         error_model="numpy",
         fastmath={"reassoc", "contract", "nsz", *assume},
     )

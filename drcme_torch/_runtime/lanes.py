@@ -27,6 +27,7 @@ from numba.extending import (
 from numpy import ndarray
 from torch import Tensor
 
+from .compiling import compiled
 from .kernels import launch
 
 WIDTH = 8
@@ -171,6 +172,22 @@ def _unchanged(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return values[0]
 
 
+def _view(context: Any, builder: Any, old: Any, kind: Any, offset: Any) -> Any:
+    """An array of another kind over the same leading dimensions, this many bytes on."""
+    new = context.make_array(kind)(context, builder)
+    shape, strides = (
+        cgutils.unpack_tuple(builder, t)[: kind.ndim] for t in (old.shape, old.strides)
+    )
+    data, size = (
+        cgutils.pointer_add(builder, old.data, offset, new.data.type),
+        context.get_abi_sizeof(new.data.type.pointee),
+    )
+    context.populate_array(
+        new, data=data, shape=shape, strides=strides, itemsize=size, meminfo=None
+    )
+    return new._getvalue()
+
+
 @intrinsic
 def opened(typing: Any, space: Any) -> Any:
     """A workspace as an array of lanes, or of plain numbers."""
@@ -179,16 +196,25 @@ def opened(typing: Any, space: Any) -> Any:
     result = types.Array(LANES, space.ndim - 1, "C", aligned=False)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        old = context.make_array(space)(context, builder, values[0])
-        new = context.make_array(result)(context, builder)
-        shape, strides = (cgutils.unpack_tuple(builder, t)[:-1] for t in (old.shape, old.strides))
-        data = builder.bitcast(old.data, new.data.type)
-        context.populate_array(
-            new, data=data, shape=shape, strides=strides, itemsize=8 * WIDTH, meminfo=None
+        return _view(
+            context, builder, context.make_array(space)(context, builder, values[0]), result, 0
         )
-        return new._getvalue()
 
     return result(space), generate
+
+
+@intrinsic
+def in_lane(typing: Any, space: Any, lane: Any) -> Any:
+    """One query's part of an opened workspace, as an array of plain numbers."""
+    if space.dtype == types.float64:
+        return space(space, lane), _unchanged
+    result = types.Array(types.float64, space.ndim, "A")
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        old = context.make_array(space)(context, builder, values[0])
+        return _view(context, builder, old, result, builder.mul(values[1], values[1].type(8)))
+
+    return result(space, types.intp), generate
 
 
 @intrinsic
@@ -203,9 +229,27 @@ def group_at(space: ndarray, number: int) -> slice:
     return slice(number * _width_of(space), (number + 1) * _width_of(space))
 
 
+@compiled
+def load(block: ndarray, count: int, values: ndarray) -> None:
+    """Fill `values` from the first columns of a group's (G, M). A short one repeats its last."""
+    for lane in range(_width_of(values)):
+        own, given = in_lane(values, lane), block[min(lane, len(block) - 1)]
+        for i in range(count):
+            own[i] = given[i]
+
+
+@compiled
+def store(values: ndarray, count: int, block: ndarray) -> None:
+    """The reverse of `load`."""
+    for lane in range(len(block)):
+        own, wanted = in_lane(values, lane), block[lane]
+        for i in range(count):
+            wanted[i] = own[i]
+
+
 @intrinsic
 def gathered(typing: Any, space: Any, column: Any) -> Any:
-    """A group's float64 numbers, in the workspace's type. A short group repeats its last query."""
+    """As `load`, for one float64 number a query."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         array, packed = context.make_array(column)(context, builder, values[1]), _FLOATS(None)

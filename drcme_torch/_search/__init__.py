@@ -16,6 +16,10 @@ from .cpu.packing import METRICS
 from .cpu.pull import ScannedDistances
 from .cpu.scan import Cells, Exclusions, scan
 from .distances import placed
+from .index import Index
+
+# For so many queries it pays to index keys that are not a bank's.
+INDEXED_QUERIES = 256
 
 
 class Neighbours(NamedTuple):
@@ -84,6 +88,9 @@ def _scanned(
     array, options, owners = points.detach().double().numpy(), request.options, request.keys.owners
     if request.index is not None:
         return request.index.search(array, keys, wanted, options, exclusions)
+    if owners is None and len(array) >= INDEXED_QUERIES:
+        index = Index(keys.detach(), lasting=False)
+        return index.search(array, keys.detach(), wanted, options, exclusions)
     inputs = array, keys.detach().numpy(), wanted, METRICS.index(options.distance), exclusions
     if owners is None:
         return scan(*inputs)

@@ -24,7 +24,7 @@ MIN_WIDTH = 12
 MIN_CODED_ROWS, MIN_CELLED_ROWS = 128, 20_000
 # Codes are kept if a search measures no more than this share of the rows, beyond a few for each
 # row that it wants.
-MEASURED_SHARE, MEASURED_PER_ROW = 0.02, 4
+MEASURED_SHARE, MEASURED_PER_ROW = 0.08, 4
 PROBES = 8
 # Rows that were added later are always searched, until they are this share of the rows in cells.
 LOOSE_SHARE = 0.25
@@ -37,13 +37,13 @@ class Index:
     """For a storage of keys that only grows at its end. It follows on demand, and is never stored.
 
     It has 8-bit codes where the processor multiplies bytes and they tell the rows apart, or else
-    cells where those rule rows out.
+    cells where those rule rows out. One that is not `lasting` serves one search, and has no cells.
     """
 
-    def __init__(self, storage: Tensor) -> None:
-        self._storage, self._lock = storage, threading.Lock()
+    def __init__(self, storage: Tensor, lasting: bool = True) -> None:
+        self._storage, self._lasting, self._lock = storage, lasting, threading.Lock()
         self._forget()
-        if storage.is_cpu:
+        if lasting and storage.is_cpu:
             _BY_ADDRESS[storage.untyped_storage().data_ptr()] = self
 
     def _forget(self) -> None:
@@ -101,7 +101,7 @@ class Index:
         start, grouped, cells = self._cells.get(metric, (first, 0, None))
         if start != first or not grouped <= rows <= grouped * (1 + LOOSE_SHARE):
             self._queries += max(queries, 2 * LANES)
-            if rows < MIN_CELLED_ROWS or self._queries <= math.isqrt(rows):
+            if not self._lasting or rows < MIN_CELLED_ROWS or self._queries <= math.isqrt(rows):
                 return NO_CELLS
             grouped, cells, self._queries = rows, cells_of(keys, options, wanted), 0
             cells = cells and _with_room(cells, len(self._storage) - first)

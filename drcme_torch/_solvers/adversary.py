@@ -6,7 +6,7 @@ from torch import Tensor
 from .._runtime.compiling import compiled
 from .._runtime.elementwise import where
 from .._runtime.kernels import launch
-from .._runtime.lanes import Value, any_of, gathered
+from .._runtime.lanes import Value, any_of, load
 
 ROUNDING = 4e-15
 
@@ -45,17 +45,17 @@ def most_in_reach(his: ndarray) -> int:
 def load_weights(los: ndarray, his: ndarray, lo: ndarray, hi: ndarray) -> int:
     """Fill lo and hi from a group's (G, M) weights; the most rows that any query has in reach."""
     count = most_in_reach(his)
-    for i in range(count):
-        lo[i], hi[i] = gathered(lo, los[:, i]), gathered(hi, his[:, i])
+    load(los, count, lo)
+    load(his, count, hi)
     return count
 
 
 @compiled
 def load_values(given: ndarray, hi: ndarray, count: int, values: ndarray) -> None:
     """Fill `values` from a group's (G, M). A row out of reach copies the first, and so is inert."""
-    first = gathered(values, given[:, 0])
+    load(given, count, values)
     for i in range(count):
-        values[i] = where(hi[i] > 0, gathered(values, given[:, i]), first)
+        values[i] = where(hi[i] > 0, values[i], values[0])
 
 
 @compiled

@@ -17,7 +17,7 @@ from numpy import ndarray
 
 from .._runtime.compiling import compiled
 from .._runtime.elementwise import where
-from .._runtime.lanes import Value, any_of, gathered, group_at, lane_of, opened
+from .._runtime.lanes import Value, any_of, gathered, group_at, in_lane, lane_of, opened
 from .adversary import admit, load_values, load_weights
 
 # On a least risk of 1/4 to 1. The first is aimed at; an answer above the second is refused.
@@ -254,8 +254,9 @@ def _report(
                 )
                 for field, value in enumerate((rows[WEIGHT, i], share, rows[DAMPING, i])):
                     states[field, lane, i] = lane_of(value, lane)
-                for c in range(vectors.shape[2]):
-                    leans[lane, i, c] = lane_of(vectors[LEAN, i, c], lane)
+                lean = in_lane(vectors[LEAN, i], lane)
+                for c in range(len(lean)):
+                    leans[lane, i, c] = lean[c]
 
 
 @compiled

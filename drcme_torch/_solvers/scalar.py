@@ -15,7 +15,16 @@ from torch import Tensor
 from .._runtime.compiling import compiled
 from .._runtime.elementwise import at_least, where
 from .._runtime.first_order import refuse_second_derivative
-from .._runtime.lanes import Value, any_of, gathered, group_at, launch_groups, opened, scatter
+from .._runtime.lanes import (
+    Value,
+    any_of,
+    gathered,
+    group_at,
+    launch_groups,
+    opened,
+    scatter,
+    store,
+)
 from .adversary import admit, load_values, load_weights
 from .problem import Optimum, mixed
 
@@ -114,10 +123,9 @@ def _line(
 
 
 @compiled
-def _cut(rows: ndarray, count: int, level: Value, origin: Value, beta: Value) -> _Cut:
-    for i in range(count):
-        rows[LOSS, i] = _worst_end(rows[BOTTOM, i], rows[TOP, i], level, origin + beta)[0]
-    threshold = admit(rows[LOSS], rows[LO], rows[HI], count)[0]
+def _cut(
+    rows: ndarray, count: int, level: Value, origin: Value, beta: Value, threshold: Value
+) -> _Cut:
     slope, intercept, _ = _line(rows, count, level, origin + beta, threshold, origin)
     return _Cut(beta, threshold, slope, intercept)
 
@@ -140,8 +148,9 @@ def minimum_of(rows: ndarray, count: int, level: Value) -> Minimum:
     for i in range(count):
         least, most = min(least, bottom[i]), max(most, top[i])
     margin = max(max(most - least, abs(origin) * 1e-9), 1e-150)
-    left = _cut(rows, count, level, origin, least - origin - margin)
-    right = _cut(rows, count, level, origin, most - origin + margin)
+    # Any weights give a line under the risk, so the two outermost cuts just admit every row.
+    left = _cut(rows, count, level, origin, least - origin - margin, 0 * margin)
+    right = _cut(rows, count, level, origin, most - origin + margin, 0 * margin)
 
     curvature, flat = where(is_squared, 2.0, 0.0), where(is_squared, 0.0, -FLAT)
     while True:
@@ -154,7 +163,11 @@ def minimum_of(rows: ndarray, count: int, level: Value) -> Minimum:
         going = (bend > 0) & (left.beta < beta) & (beta < right.beta)
         if not any_of(going):
             break
-        cut = _cut(rows, count, level, origin, where(going, beta, left.beta))
+        trial = where(going, beta, left.beta)
+        for i in range(count):
+            rows[LOSS, i] = _worst_end(bottom[i], top[i], level, origin + trial)[0]
+        threshold = admit(rows[LOSS], rows[LO], rows[HI], count)[0]
+        cut = _cut(rows, count, level, origin, trial, threshold)
         falls = cut.slope + curvature * beta < flat
         left, right = _either(going & falls, cut, left), _either(going & ~falls, cut, right)
     estimate = min(max(origin + min(max(beta, left.beta), right.beta), least), most)
@@ -256,5 +269,4 @@ def _differentiate_each(
             rows, count, gathered(rows, levels[group]), found, gathered(rows, grad[group])
         )
         for field in range(len(grads)):
-            for i in range(count):
-                scatter(rows[BY_BOTTOM + field, i], grads[field, group, i])
+            store(rows[BY_BOTTOM + field], count, grads[field, group])

@@ -63,42 +63,44 @@ class _Minimiser(torch.autograd.Function):
         queries, rows, outputs = targets.shape
         _, scale, nu, softness = summary.split(1, 1)
         scale, nu = scale.where(scale > 0, 1), nu * lo.any(1, keepdim=True)
-        radii, offsets = radii / scale, (targets - estimate[:, None]) / scale[..., None]
+        radii, offsets = radii / scale, (targets - estimate[:, None]).div_(scale[..., None])
 
+        # A pass over the rows' vectors costs more than all else, so products stand in for sums.
         in_blocks = (queries, rows, -1, ctx.block)
         lengths = torch.linalg.vector_norm(offsets.view(in_blocks), dim=3)
         reaches = lengths + radii[..., None]
         losses = reaches.square().sum(2)
         excess = losses - (weights * losses).sum(1, keepdim=True)
-        slopes = -2 * torch.addcmul(offsets, radii[..., None], leans)
+        moved = offsets.addcmul_(radii[..., None], leans)  # A loss's slope in beta is -2 times it.
         bends = (2 * weights * radii)[..., None] / lengths.clamp_min(0.01 / STIFFNESS)
         springs, fixed = dampings.clamp_max(STIFFNESS), nu * lo.lerp(hi, shares)
 
         # Unknowns: the changes of beta, of the level, and of log nu.
-        lifted = torch.cat([slopes, slopes.new_full((queries, rows, 1), -1)], 2)
-        matrix = targets.new_zeros(queries, outputs + 2, outputs + 2)
-        matrix[:, :-1, :-1] = (springs[..., None] * lifted).mT @ lifted
-        matrix[:, -1:, :-1] = coupling = fixed[:, None] @ lifted
-        matrix[:, :-1, -1:] = coupling.mT
+        matrix, both = (
+            targets.new_zeros(queries, outputs + 2, outputs + 2),
+            torch.stack([springs, -fixed], 1),
+        )
+        matrix[:, :-2, :-2] = (spare := (4 * springs[..., None]) * moved).mT @ moved
+        matrix[:, -2:, :-2] = coupling = 2 * both @ moved
+        matrix[:, :-2, -2:] = coupling.mT
+        matrix[:, -2:, -2] = matrix[:, -2, -2:] = both.sum(2)
         diagonal = matrix.diagonal(dim1=1, dim2=2)
         diagonal[:, -1] = -softness[:, 0].clamp_min(STIFFNESS**-2)
         diagonal[:, :outputs] += 2 + bends.sum(1)
+        bent = torch.mul(bends, leans, out=spare)
         if ctx.block == 1:
-            diagonal[:, :outputs] -= (bends * leans.square()).sum(1)
+            diagonal[:, :outputs] -= bent.mul_(leans).sum(1)
         else:
-            matrix[:, :outputs, :outputs] -= (bends * leans).mT @ leans
+            matrix[:, :outputs, :outputs] -= bent.mT @ leans
         solved = torch.linalg.solve(matrix, torch.nn.functional.pad(grad, (0, 2)))
 
-        step, growth = solved[:, None, :outputs], solved[:, -1:]
-        rises = (lifted * solved[:, None, :-1]).sum(2)
-        shifts = springs * rises + fixed * growth
-        along = (leans * step).view(in_blocks).sum(3)
-        curved = bends * (step - leans * along) + 2 * weights[..., None] * step
-        grad_bounds = -scale * nu * (rises + growth * excess)
-        return (
-            torch.addcmul(curved, shifts[..., None], slopes),
-            2 * (weights * along.sum(2) - shifts * reaches.sum(2)),
-            grad_bounds * (1 - shares),
-            grad_bounds * shares,
-            *[None] * 5,
-        )
+        step, growth = solved[:, None, :outputs].contiguous(), solved[:, -1:]
+        rises = -2 * (moved @ step.mT)[..., 0] - solved[:, -2:-1]
+        shifts, along = springs * rises + fixed * growth, leans @ step.mT
+        by_radii = 2 * (weights * along[..., 0] - shifts * reaches.sum(2))
+        by_bounds, by_targets = -scale * nu * (rises + growth * excess), None
+        if ctx.needs_input_grad[0]:
+            curved = torch.addcmul(step, leans, leans * step if ctx.block == 1 else along, value=-1)
+            by_targets = curved.mul_(bends).addcmul_(weights[..., None], step, value=2)
+            by_targets.addcmul_(shifts[..., None], moved, value=-2)
+        return by_targets, by_radii, by_bounds * (1 - shares), by_bounds * shares, *[None] * 5

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..._runtime.compiling import compiled
 from ..._runtime.kernels import launch
-from .packing import inverse_length
+from ..distances import unit_length
+from .packing import COSINE, inverse_length
 from .simd_codes import ERROR, GROUP, SCALE, SQUARE, TILE
 
 MAX_WIDTH = 2**15  # The sum of the byte products then fits 32 bits, and its offset a float32.
@@ -33,10 +34,13 @@ class Codes:
         self.codes = torch.zeros(shape, dtype=torch.uint8, device="cpu").numpy()
         self.fields = torch.zeros(tiles, 3, TILE, dtype=torch.float32, device="cpu").numpy()
         # Medians, so that a far row moves neither the centre nor the unit.
-        sample = storage[first : stop : max(1, (stop - first) // SAMPLE)].numpy()
-        sample = sample * np.array([inverse_length(key, metric) for key in sample])[:, None]
-        self.centre = np.median(sample, 0)
-        self.unit = float(np.median(np.abs(sample - self.centre).max(1))) or 1.0
+        sample = storage[first : stop : max(1, (stop - first) // SAMPLE)].double()
+        sample, middle = (
+            (unit_length(sample) if metric == COSINE else sample).numpy(),
+            len(sample) // 2,
+        )
+        self.centre = np.sort(sample, 0)[middle]
+        self.unit = float(np.sort(np.abs(sample - self.centre).max(1))[middle]) or 1.0
 
     def cover(self, storage: Tensor, stop: int) -> None:
         """Encode the rows up to `stop` that have no code yet."""

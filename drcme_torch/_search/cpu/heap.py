@@ -4,8 +4,8 @@ import math
 
 from numpy import ndarray
 
-from ..._runtime.compiling import compiled
-from .simd import SLOTS, shift_in
+from ..._runtime.compiling import compiled, inlined
+from .simd import SLOTS, count_below, shift_in
 
 FAR = 2.0**332  # The distance of padding: finite, so that it makes no NaN in a gradient.
 SHORT_LIST = 512  # Up to this length a sorted list is a faster heap than a binary one.
@@ -17,7 +17,7 @@ def clear(squares: ndarray, rows: ndarray) -> None:
         squares[slot], rows[slot] = FAR**2 if slot < len(squares) - SLOTS else -1.0, 0
 
 
-@compiled
+@inlined
 def offer(squares: ndarray, rows: ndarray, square: float, row: int) -> None:
     """Keep this row in place of the farthest, if it is nearer."""
     wanted = len(squares) - SLOTS
@@ -25,6 +25,27 @@ def offer(squares: ndarray, rows: ndarray, square: float, row: int) -> None:
         shift_in(squares, rows, wanted, square, row)
     elif square < squares[0]:
         _sink(squares, rows, wanted, square, row)
+
+
+@compiled
+def offer_all(squares: ndarray, rows: ndarray, new: ndarray, new_rows: ndarray, count: int) -> None:
+    """`offer` each of `count` rows. `new` must have SLOTS entries to spare."""
+    wanted, spare = len(squares) - SLOTS, len(squares) - 1
+    if count > 4 * (wanted + SLOTS) or wanted > SHORT_LIST or squares[wanted - 1] < FAR**2:
+        for i in range(count):
+            offer(squares, rows, new[i], new_rows[i])
+        return
+    # In an empty list, a row's place is the number of nearer ones, or the next that ties left free.
+    for i in range(count, count + SLOTS):
+        new[i] = FAR**2
+    for i in range(count):
+        slot = wanted - 1 - count_below(new, count, new[i])
+        # A row that is not kept goes to the last spare entry, which saves an unpredictable branch.
+        slot = slot if slot >= 0 else spare
+        while squares[slot] == new[i] and slot != spare:
+            slot = slot - 1 if slot else spare
+        squares[slot], rows[slot] = new[i], new_rows[i]
+    squares[spare] = -1.0
 
 
 @compiled

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..._runtime.compiling import compiled, compiled_with_nan
+from ..._runtime.compiling import compiled, compiled_with_nan, inlined
 from .simd import LANES, ROWS, SLOTS, VECTORS
 
 PANEL = LANES * VECTORS
@@ -54,7 +54,7 @@ def new_space(block: int, width: int, wanted: int, dtype: Any) -> Space:
     )
 
 
-@compiled
+@inlined
 def inverse_length(key: ndarray, metric: int) -> float:
     if metric != COSINE:
         return 1.0

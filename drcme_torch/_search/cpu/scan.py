@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..._runtime.compiling import compiled, compiled_with_nan
+from ..._runtime.compiling import compiled, compiled_with_nan, inlined
 from ..._runtime.kernels import launch
 from . import heap
 from .packing import (
@@ -25,7 +25,7 @@ from .packing import (
     load_queries,
     new_space,
 )
-from .simd import LANES, ROWS, SLOTS, VECTORS, lowest_bit, mark_close, prefetch
+from .simd import LANES, ROWS, SLOTS, VECTORS, lowest_bit, mark_close, prefetch, summed_differences
 
 BLOCK = 256  # Queries that share one pass over the keys.
 
@@ -114,7 +114,7 @@ def merged(distances: ndarray, indices: ndarray) -> tuple[ndarray, ndarray]:
     return distances[best], indices[best]
 
 
-@compiled
+@inlined
 def allows(exclusions: Exclusions, q: int, row: int) -> bool:
     mask, key_tags, query_tags = exclusions
     # A mask covers one support, and rows count through all of them.
@@ -132,16 +132,11 @@ def scattering_stride(count: int) -> int:
     return stride
 
 
-@compiled
+@inlined
 def square_between(point: ndarray, key: ndarray, factor: float, metric: int) -> float:
-    total = 0.0
     if metric == MANHATTAN:
-        for c in range(len(key)):
-            total += abs(point[c] - key[c])
-        return total * total
-    for c in range(len(key)):
-        total += (point[c] - key[c] * factor) ** 2
-    return total
+        return summed_differences(point, key, 1.0, True) ** 2
+    return summed_differences(point, key, factor, False)
 
 
 @compiled

@@ -37,6 +37,7 @@ from .simd_codes import (
 BLOCK = 64  # Queries that share one pass over the codes,
 TOGETHER = 4  # and one load of them.
 STRETCH = 2**15  # Bytes of codes that are read in order, which lets the processor fetch ahead.
+CACHED_BYTES = 2**19  # So few keys need no fetching ahead.
 NO_LIMIT = 10 * UNBOUNDED
 
 
@@ -62,7 +63,7 @@ def sift(
         np.empty((queries, parts, wanted)),
         np.empty((queries, parts, wanted), np.int64),
     )
-    tasks, room = math.ceil(queries / block) * parts, max(4 * wanted, 2 * TILE) + TILE + LANES
+    tasks, room = math.ceil(queries / block) * parts, max(8 * wanted, 4 * TILE) + TILE + LANES
     measured = np.zeros(tasks, np.int64)
 
     def scratch() -> tuple[ndarray, ...]:
@@ -73,6 +74,7 @@ def sift(
             np.empty(block, np.int64),
             np.empty((block, wanted + SLOTS)),
             np.empty((block, wanted + SLOTS), np.int64),
+            np.empty(room),
         )
 
     inputs = points, keys, first, codes.metric, codes.unit, *exclusions
@@ -102,7 +104,7 @@ def _sift(
     space: tuple[ndarray, ...],
 ) -> None:
     inputs = _Inputs(points, keys, first, metric, unit, Exclusions(mask, key_tags, query_tags))
-    own_codes, own, lists, lengths, squares, found = space
+    own_codes, own, lists, lengths, squares, found, exact = space
     parts, wanted = distances.shape[1:]
     block, full = len(own), lists.shape[2] - TILE - LANES
     end, run = first + len(keys), max(1, STRETCH // codes[0].size)
@@ -143,23 +145,27 @@ def _sift(
                     if lengths[j] < full:
                         continue
                     q, entries = top + j, lists[j]
-                    lengths[j] = _narrow(inputs, q, entries, lengths[j], own[j], wanted)
+                    lengths[j] = _narrow(
+                        inputs, q, entries, lengths[j], own[j], wanted, wanted // 2
+                    )
                     if 4 * lengths[j] > 3 * full:  # The bounds cannot tell these rows apart.
                         measured[task] += lengths[j]
-                        _measure(inputs, q, entries, lengths[j], own[j], squares[j], found[j])
+                        _measure(
+                            inputs, q, entries, lengths[j], own[j], squares[j], found[j], exact
+                        )
                         lengths[j] = 0
         for j in range(count):
-            length = _narrow(inputs, top + j, lists[j], lengths[j], own[j], wanted)
+            length = _narrow(inputs, top + j, lists[j], lengths[j], own[j], wanted, min(wanted, 2))
             measured[task] += length
-            _measure(inputs, top + j, lists[j], length, own[j], squares[j], found[j])
+            _measure(inputs, top + j, lists[j], length, own[j], squares[j], found[j], exact)
             heap.unload(squares[j], found[j], distances[top + j, part], indices[top + j, part])
 
 
 @compiled
 def _narrow(
-    inputs: _Inputs, q: int, entries: ndarray, length: int, own: ndarray, wanted: int
+    inputs: _Inputs, q: int, entries: ndarray, length: int, own: ndarray, wanted: int, extra: int
 ) -> int:
-    """Lower a query's limit as far as its list allows, and drop the rows beyond; the new length."""
+    """Lower a query's limit to `extra` rows past the wanted, and drop the rest; the new length."""
     exclusions, rows = inputs.exclusions, entries[ROW].view(np.int32)
     if len(exclusions.mask) or len(exclusions.key_tags):
         for i in range(length):
@@ -176,7 +182,7 @@ def _narrow(
         for i in range(length):
             least, most = min(least, bits[i]), max(most, bits[i])
         low, high = np.int32(least - 1), min(high, most)
-        while usable > wanted + 1 and high - low > 2**12:
+        while usable > wanted + extra and high - low > 2**12:
             middle = np.int32(low + (high - low) // 2)
             within = count_within(entries, length, middle.view(np.float32))
             low, high, usable = (
@@ -195,14 +201,17 @@ def _measure(
     own: ndarray,
     squares: ndarray,
     found: ndarray,
+    exact: ndarray,
 ) -> None:
     """Offer the listed rows to the query's heap, at their exact distances."""
-    keys, rows = inputs.keys, entries[ROW].view(np.int32)
+    keys, point, rows = inputs.keys, inputs.points[q], entries[ROW].view(np.int32)
     for i in range(length):
-        row = rows[i] - inputs.first
-        prefetch(keys[rows[min(i + 2, length - 1)] - inputs.first])
-        factor = inverse_length(keys[row], inputs.metric)
-        heap.offer(
-            squares, found, square_between(inputs.points[q], keys[row], factor, inputs.metric), row
-        )
+        rows[i] -= inputs.first
+    is_cached = keys.nbytes < CACHED_BYTES
+    for i in range(length):
+        if not is_cached:
+            prefetch(keys[rows[min(i + 2, length - 1)]])
+        key = keys[rows[i]]
+        exact[i] = square_between(point, key, inverse_length(key, inputs.metric), inputs.metric)
+    heap.offer_all(squares, found, exact, rows, length)
     own[LIMIT] = min(own[LIMIT], math.sqrt(squares[0]) / inputs.unit * (1 + 1e-6))

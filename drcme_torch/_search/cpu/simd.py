@@ -20,12 +20,28 @@ VECTORS = 4 if HAS_AVX512 else 1
 CACHE_LINE = 64
 
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
-INDEX = ir.IntType(64)
+INDEX, INT = ir.IntType(64), ir.IntType(32)
+INTS = ir.VectorType(INT, LANES)
 
 
 def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, INDEX(0))
     return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
+
+
+def lanes_from(builder: Any, first: Any) -> Any:
+    """The positions of a vector that starts at `first`."""
+    return builder.add(
+        broadcast(builder, builder.trunc(first, INT), LANES), INTS(list(range(LANES)))
+    )
+
+
+def below(builder: Any, lanes: Any, end: Any) -> Any:
+    return builder.icmp_signed("<", lanes, broadcast(builder, builder.trunc(end, INT), LANES))
+
+
+def lanes_set(builder: Any, mask: Any) -> Any:
+    return builder.ctpop(builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), INDEX))
 
 
 def call(builder: Any, name: str, *operands: Any) -> Any:
@@ -101,6 +117,61 @@ def mark_close(
     return types.boolean(panel, limits, tile, norms, marks, vectors, absolute), generate
 
 
+@intrinsic(prefer_literal=True)
+def summed_differences(typing: Any, point: Any, key: Any, factor: Any, absolute: Any) -> Any:
+    """The float64 sum of (point - key * factor)^2, or of their sizes, in one fixed order."""
+    if not isinstance(absolute, types.Literal):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        arrays = [
+            context.make_array(kind)(context, builder, value)
+            for kind, value in zip(signature.args[:2], arguments, strict=False)
+        ]
+        width, wide = arrays[1].nitems, ir.VectorType(ir.DoubleType(), LANES)
+        factor = broadcast(builder, builder.fneg(arguments[2]), LANES)
+        sums = cgutils.alloca_once_value(builder, wide(None))
+        builder.store(wide(None), sums)
+
+        def add(first: Any, mask: Any) -> None:
+            own, other = (_load_where(builder, array.data, first, mask) for array in arrays)
+            other = other if other.type == wide else builder.fpext(other, wide)
+            gaps, total = call(builder, "fmuladd.v16f64", other, factor, own), builder.load(sums)
+            if absolute.literal_value:
+                total = builder.fadd(total, call(builder, "fabs.v16f64", gaps), flags=("nsz",))
+            else:
+                total = call(builder, "fmuladd.v16f64", gaps, gaps, total)
+            builder.store(total, sums)
+
+        whole = builder.and_(width, INDEX(-LANES))
+        with cgutils.for_range_slice(builder, INDEX(0), whole, INDEX(LANES)) as (first, _):
+            add(first, ir.VectorType(ir.IntType(1), LANES)([1] * LANES))
+        with builder.if_then(builder.icmp_signed("<", whole, width)):
+            add(whole, below(builder, lanes_from(builder, whole), width))
+        total = builder.load(sums)
+        while (half := total.type.count // 2) > 0:
+            picks = (ir.VectorType(INT, half)(list(range(s, s + half))) for s in (0, half))
+            parts = [builder.shuffle_vector(total, total, pick) for pick in picks]
+            total = builder.fadd(*parts, flags=("nsz",))
+        return builder.extract_element(total, INT(0))
+
+    return types.float64(point, key, types.float64, absolute), generate
+
+
+def _load_where(builder: Any, data: Any, first: Any, mask: Any) -> Any:
+    """A vector from this place on, with 0 where the mask forbids to read."""
+    kind = ir.VectorType(data.type.pointee, LANES)
+    operands = [
+        builder.bitcast(builder.gep(data, [first]), kind.as_pointer()),
+        INT(4),
+        mask,
+        kind(None),
+    ]
+    name = f"llvm.masked.load.v{LANES}{kind.element.intrinsic_name}.p0"
+    signature = ir.FunctionType(kind, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+
+
 @intrinsic
 def shift_in(typing: Any, squares: Any, rows: Any, size: Any, square: Any, row: Any) -> Any:
     """Drop the first of `size` descending squares and put a smaller one in its place in the order.
@@ -126,6 +197,23 @@ def shift_in(typing: Any, squares: Any, rows: Any, size: Any, square: Any, row: 
                 builder.store(builder.select(masks[1], following, kept), here, align=8)
 
     return types.void(squares, rows, types.int64, types.float64, types.int64), generate
+
+
+@intrinsic
+def count_below(typing: Any, values: Any, size: Any, limit: Any) -> Any:
+    """How many of the first `size` float64 values, rounded up to whole vectors, are below."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(values)(context, builder, arguments[0]).data
+        limit = broadcast(builder, arguments[2], SLOTS)
+        count = cgutils.alloca_once_value(builder, INDEX(0))
+        with cgutils.for_range_slice(builder, INDEX(0), arguments[1], INDEX(SLOTS)) as (slot, _):
+            place = builder.bitcast(builder.gep(data, [slot]), limit.type.as_pointer())
+            is_below = builder.fcmp_ordered("<", builder.load(place, align=8), limit)
+            builder.store(builder.add(builder.load(count), lanes_set(builder, is_below)), count)
+        return builder.load(count)
+
+    return types.int64(values, types.int64, types.float64), generate
 
 
 @intrinsic

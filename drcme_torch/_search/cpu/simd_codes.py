@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .simd import FLOATS, INDEX, LANES, broadcast, call
+from .simd import FLOATS, INDEX, INT, INTS, LANES, below, broadcast, call, lanes_from, lanes_set
 
 VECTORS = 4
 TILE = LANES * VECTORS  # The rows whose codes are interleaved,
@@ -16,9 +16,6 @@ GROUP = 4  # this many coordinates at a time.
 # The fields of a coded vector, and of a list of candidates.
 SCALE, SQUARE, ERROR, OFFSET, LIMIT = range(5)
 LOWER, UPPER, ROW = range(3)
-
-_INT = ir.IntType(32)
-_INTS = ir.VectorType(_INT, LANES)
 
 
 def _arrays(context: Any, builder: Any, signature: Any, arguments: Any, count: int) -> list[Any]:
@@ -44,24 +41,10 @@ def _load(builder: Any, address: Any, kind: Any, step: Any = None) -> Any:
 def _append(builder: Any, ends: Sequence[Any], values: Sequence[Any], mask: Any) -> Any:
     """Store the lanes that the mask picks at these addresses, with no branch; their number."""
     for end, value in zip(ends, values, strict=True):
-        value = builder.bitcast(value, _INTS)
+        value = builder.bitcast(value, INTS)
         picked = call(builder, "x86.avx512.mask.compress.v16i32", value, value, mask)
-        builder.store(picked, builder.bitcast(end, _INTS.as_pointer()), align=4)
-    return _count(builder, mask)
-
-
-def _count(builder: Any, mask: Any) -> Any:
-    return builder.zext(builder.ctpop(builder.bitcast(mask, ir.IntType(LANES))), INDEX)
-
-
-def _lanes_from(builder: Any, first: Any) -> Any:
-    return builder.add(
-        broadcast(builder, builder.trunc(first, _INT), LANES), _INTS(list(range(LANES)))
-    )
-
-
-def _below(builder: Any, lanes: Any, end: Any) -> Any:
-    return builder.icmp_signed("<", lanes, broadcast(builder, builder.trunc(end, _INT), LANES))
+        builder.store(picked, builder.bitcast(end, INTS.as_pointer()), align=4)
+    return lanes_set(builder, mask)
 
 
 @intrinsic(prefer_literal=True)
@@ -90,16 +73,16 @@ def shortlist(
         tile, first, start, stop = cgutils.unpack_tuple(builder, arguments[6])
         queries = [builder.add(first, INDEX(j)) for j in range(count.literal_value)]
         sums = [
-            [cgutils.alloca_once_value(builder, _INTS(None)) for _ in range(VECTORS)]
+            [cgutils.alloca_once_value(builder, INTS(None)) for _ in range(VECTORS)]
             for _ in queries
         ]
         with cgutils.for_range(builder, cgutils.unpack_tuple(builder, codes.shape)[1]) as loop:
             group = _at(builder, codes, tile, loop.index)
-            keys = [_load(builder, group, _INTS, INDEX(v)) for v in range(VECTORS)]
+            keys = [_load(builder, group, INTS, INDEX(v)) for v in range(VECTORS)]
             for query, totals in zip(queries, sums, strict=True):
                 own = broadcast(
                     builder,
-                    _load(builder, _at(builder, query_codes, query), _INT, loop.index),
+                    _load(builder, _at(builder, query_codes, query), INT, loop.index),
                     LANES,
                 )
                 for key, total in zip(keys, totals, strict=True):
@@ -109,10 +92,10 @@ def shortlist(
                     )
 
         rows = [
-            _lanes_from(builder, builder.add(builder.mul(tile, INDEX(TILE)), INDEX(v * LANES)))
+            lanes_from(builder, builder.add(builder.mul(tile, INDEX(TILE)), INDEX(v * LANES)))
             for v in range(VECTORS)
         ]
-        used = [builder.xor(_below(builder, r, stop), _below(builder, r, start)) for r in rows]
+        used = [builder.xor(below(builder, r, stop), below(builder, r, start)) for r in rows]
         for query, totals in zip(queries, sums, strict=True):
             scale, square, error, offset, limit = (
                 broadcast(
@@ -130,7 +113,7 @@ def shortlist(
                     for field in range(3)
                 ]
                 product = builder.sitofp(
-                    builder.sub(builder.load(total), builder.fptosi(offset, _INTS)), FLOATS
+                    builder.sub(builder.load(total), builder.fptosi(offset, INTS)), FLOATS
                 )
                 operands = (
                     builder.fmul(product, scale),
@@ -158,7 +141,7 @@ def _tally(builder: Any, entries: Any, length: Any, limit: Any, field: int, step
     limit, total = broadcast(builder, limit, LANES), cgutils.alloca_once_value(builder, INDEX(0))
     with cgutils.for_range_slice(builder, INDEX(0), length, INDEX(LANES)) as (first, _):
         bounds = _load(builder, _at(builder, entries, field, first), FLOATS)
-        listed = _below(builder, _lanes_from(builder, first), length)
+        listed = below(builder, lanes_from(builder, first), length)
         mask = builder.and_(builder.fcmp_ordered("<=", bounds, limit), listed)
         so_far = builder.load(total)
         builder.store(builder.add(so_far, step(first, mask, so_far)), total)
@@ -192,6 +175,6 @@ def count_within(typing: Any, entries: Any, length: Any, limit: Any) -> Any:
             _arrays(context, builder, signature, arguments, 1),
             arguments,
         )
-        return _tally(builder, entries, length, limit, UPPER, lambda *s: _count(builder, s[1]))
+        return _tally(builder, entries, length, limit, UPPER, lambda *s: lanes_set(builder, s[1]))
 
     return types.int64(entries, types.int64, types.float32), generate
