@@ -1,10 +1,10 @@
-"""The formulas of the estimator with decay, which the torch stages and the fused kernels share."""
+"""The formulas of the estimator, which the torch stages and the fused kernels share."""
 
 from typing import Any
 
 from numba.extending import register_jitable
 
-from .._runtime.elementwise import minimum, power, relu
+from .._runtime.elementwise import at_least, minimum, power, relu
 
 # Distances that differ by float64 rounding alone are tied.
 TIE = 2.0**-48
@@ -13,13 +13,33 @@ GUESS_ROWS = 0.1
 # Scales a median absolute deviation to the standard deviation of Gaussian noise.
 NORMAL_SCALE = 1.4826
 
-Value = Any  # A tensor, or a number in a kernel.
+Value = Any  # A tensor, or in a kernel a number or its lanes.
+
+
+@register_jitable
+def with_ties(distance: Value, slack: float) -> Value:
+    """Just past this distance and those that tie with it."""
+    return distance * (1 + TIE) + slack
 
 
 @register_jitable
 def without_ties(distance: Value, slack: float) -> Value:
-    """Just short of this distance and those that tie with it."""
+    """Just short of them."""
     return distance * (1 - TIE) - slack
+
+
+@register_jitable
+def paper_membership(
+    distance: Value, gamma: Value, rho: Value, slack: float
+) -> tuple[Value, Value]:
+    """lo and hi at decay 0, as booleans: whether a row is mandatory, and whether it is in reach."""
+    return distance <= with_ties(gamma, slack) - rho, distance <= with_ties(gamma + rho, slack)
+
+
+@register_jitable
+def budget(distance: Value, gamma: Value, rho: Value) -> Value:
+    """What is left of rho once a row has moved to within gamma."""
+    return at_least(rho - relu(distance - gamma), 0.0)
 
 
 @register_jitable

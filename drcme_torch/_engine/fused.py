@@ -1,8 +1,8 @@
 """The usual call in two kernels, a search and an answer, in place of dozens of tensor operations.
 
-The usual call asks a bank on the CPU for float32 class or scalar estimates, with the default or
-tuned settings, and needs no gradient but the queries'. Anything else takes the general path, which
-is also the one that reports bad input.
+The usual call asks one set of rows on the CPU for float32 class or scalar estimates, and needs no
+gradient but the queries'. It has the default or tuned settings, or for scalars the paper's k and
+rho. Anything else takes the general path, which is also the one that reports bad input.
 """
 
 import math
@@ -14,22 +14,26 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from .._inputs.checks import all_finite, widened
 from .._inputs.options import NUMBERS, Options
 from .._inputs.request import Support
 from .._runtime import lanes
 from .._runtime.first_order import refuse_second_derivative
 from .._runtime.kernels import launch
+from .._search import searched
 from .._search.cpu.packing import METRICS
 from .._search.cpu.pull import pulled
 from .._search.cpu.scan import NO_EXCLUSIONS, Exclusions
 from .._search.distances import placed
 from .._solvers.scalar import SQUARED
 from .fused_kernels import FIELDS, Rule, classify, regress
-from .membership import k_of, rho_of, slack_of, spacing_rule
+from .membership import k_of, rho_of, rows_to_find, slack_of, spacing_rule
 from .radii import default_deviations
+from .widening import GROWTH
 
 # Larger calls are chunked by the general path, whose cost for each call no longer matters.
 MOST_NUMBERS = 2**21
+LARGEST_SETTING = 1e15  # Below it no radius can overflow.
 _NO_SLOPES = np.empty((0, 0))
 
 
@@ -37,60 +41,92 @@ def estimate(
     queries: Tensor, support: Support, options: Options, general: Callable[[Tensor], Tensor]
 ) -> Tensor | None:
     """The estimate, or None if this is not the usual call. `general` answers unusual queries."""
-    keys, targets, index = support.keys, support.targets, support.index
-    if index is None or keys is None or not _is_usual(queries, keys, support):
+    if not _is_usual(queries, support):
         return None
-    rows, width = len(targets), keys.shape[1]
-    rule = _rule_of(options, rows)
-    if rule is None or queries.shape[-1] != width:
+    rule, targets = _rule_of(options, len(support.targets)), support.targets
+    if rule is None or not (support.checked or _has_good_rows(support, options)):
         return None
-    count, wanted = queries.numel() // width, rule.outer_rank
-    if not 0 < count * wanted <= MOST_NUMBERS:
+    flat = queries if queries.ndim == 2 else queries.reshape(-1, queries.shape[-1])
+    result = _estimate(flat, support, options, rule, rule.outer_rank, general)
+    if result is None or (queries.ndim == 2 and targets.ndim == 1 and not options.level_shape):
+        return result
+    return result.view(queries.shape[:-1] + options.estimate_shape(targets.shape[1:]))
+
+
+def _estimate(
+    queries: Tensor,
+    support: Support,
+    options: Options,
+    rule: Rule,
+    wanted: int,
+    general: Callable[[Tensor], Tensor],
+) -> Tensor | None:
+    """(Q,) or (Q, C), from the `wanted` nearest rows of (Q, D) queries."""
+    count, keys, classes = len(queries), support.keys, options.num_classes
+    if keys is None or not 0 < count * wanted <= MOST_NUMBERS:
         return None
-    wants_gradient = queries.requires_grad and torch.is_grad_enabled()
-    given = flat = queries if queries.ndim == 2 else queries.reshape(count, width)
-    if options.distance == "cosine":
-        flat = placed(flat, options)
-    elif flat.dtype != torch.float32:
-        flat = flat.float()
+    flat = placed(queries, options) if options.distance == "cosine" else widened(queries)
     points = flat.numpy(force=True).astype(np.float64, order="C")
     if not math.isfinite(points.sum()):
         return None
-    if support.key_rows is None:
-        distances, slots = found = index.search(points, keys, wanted, options, NO_EXCLUSIONS)
-    else:  # As a tag, a disused key's row of -1 hides it.
+    hidden = NO_EXCLUSIONS
+    if support.key_rows is not None:  # As a tag, a disused key's row of -1 hides it.
         hidden = Exclusions(key_tags=support.key_rows.numpy(), query_tags=np.full(count, -1))
-        distances, slots = index.search(points, keys, wanted, options, hidden)
-        found = distances, hidden.key_tags[slots]
-    inputs, classes = (*found, targets.numpy().reshape(rows), rule), options.num_classes
+    distances, slots = searched(points, keys, wanted, options, hidden, support.index)
+    targets, wants_gradient = (
+        support.targets.numpy().ravel(),
+        flat.requires_grad and torch.is_grad_enabled(),
+    )
+    if wants_gradient and classes and not support.checked:
+        targets = targets.copy()  # The backward pass reads them again.
+    inputs = distances, slots if hidden is NO_EXCLUSIONS else hidden.key_tags[slots], targets, rule
     output = np.empty((count, classes) if classes else count, np.float32)
     slopes = np.zeros((count, wanted)) if wants_gradient and not classes else _NO_SLOPES
     unusual = _answer(inputs, output, slopes)
     result = torch.from_numpy(output)
     if wants_gradient:
         metric = METRICS.index(options.distance)
-        result = _Answered.apply(flat, (result, points, keys, slots, metric, inputs, slopes))
-    if len(unusual):
-        others = torch.from_numpy(unusual)
-        result = result.index_put((others,), general(given[others]).view(-1, *result.shape[1:]))
-    if queries.ndim == 2 and targets.ndim == 1 and not options.level_shape:
+        result = _Answered.apply(flat, keys, (result, points, slots, metric, inputs, slopes))
+    if not len(unusual):
         return result
-    return result.view(queries.shape[:-1] + options.estimate_shape(targets.shape[1:]))
+    others, rest = torch.from_numpy(unusual), None
+    if not rule.decay and wanted == rule.outer_rank < len(targets):  # Their reach may hold more.
+        wider = min(GROWTH * wanted, len(targets))
+        rest = _estimate(queries[others], support, options, rule, wider, general)
+    rest = general(queries[others]) if rest is None else rest
+    return result.index_put((others,), rest.view(-1, *result.shape[1:]))
 
 
-def _is_usual(queries: Tensor, keys: Tensor, support: Support) -> bool:
+def _is_usual(queries: Tensor, support: Support) -> bool:
+    keys, targets = support.keys, support.targets
     return (
         support.weights is support.mask is support.query_tags is None
-        and type(queries) is Tensor
+        and type(queries) is type(keys) is type(targets) is Tensor
         and queries.is_cpu
         and keys.is_cpu
-        and queries.layout == torch.strided
+        and targets.is_cpu
+        and queries.layout == keys.layout == targets.layout == torch.strided
         and queries.dtype in (torch.float32, torch.bfloat16, torch.float16)
-        and queries.ndim > 0
         and keys.dtype == torch.float32
-        and support.targets.dtype != torch.float64
-        and support.targets.shape[1:] in ((), (1,))
+        and targets.dtype in (torch.float32, torch.int64)
+        and keys.ndim == 2
+        and queries.shape[-1:] == keys.shape[1:]
+        and targets.shape[1:] in ((), (1,))
+        and targets.ndim > 0
+        and keys.numel() > 0 < targets.numel()
+        and not (keys.requires_grad or targets.requires_grad)
     )
+
+
+def _has_good_rows(support: Support, options: Options) -> bool:
+    """For rows that are not a bank's, and so have not been checked."""
+    keys, targets = support.keys, support.targets
+    if keys is None or len(keys) != len(targets) or not (keys.is_contiguous() and all_finite(keys)):
+        return False
+    if options.num_classes is None:
+        return all_finite(targets)
+    least, most = map(int, targets.aminmax()) if targets.dtype == torch.int64 else (-1, -1)
+    return targets.ndim == 1 and 0 <= least <= most < options.num_classes
 
 
 def _rule_of(options: Options, rows: int) -> Rule | None:
@@ -98,6 +134,7 @@ def _rule_of(options: Options, rows: int) -> Rule | None:
     known = options.memo.get("rule")
     if known is not None and known[0] == rows:
         return known[1]
+    options.check()
     tensors = {n: v for n in NUMBERS if isinstance(v := getattr(options, n), Tensor)}
     if any(
         t.numel() != 1 or (t.requires_grad and torch.is_grad_enabled()) for t in tensors.values()
@@ -110,35 +147,41 @@ def _rule_of(options: Options, rows: int) -> Rule | None:
 
 
 def _new_rule(options: Options, rows: int) -> Rule | None:
-    options.check()
     k = float(k_of(options, rows))
-    rho_spacing, radius = float(rho_of(options, k)), options.target_radius
+    rho, radius, unit = float(rho_of(options, k)), options.target_radius, options.rho_unit
+    theta = 1.0 if options.theta is None else float(options.theta)
+    if options.power:
+        # With a `rho_spacing` of at most 1, the reach ends within the rows that set the spacing.
+        has_kernel = unit == "rho_spacing" and rho <= 1 and options.theta is None
+    else:
+        has_kernel = unit != "rho_spacing" and radius is options.num_classes is None
+        has_kernel &= options.smoothing is not None or not options.training
     is_usual = (
-        options.power > 0
+        has_kernel
         and options.distance in METRICS
-        and options.rho_unit == "rho_spacing"
         and options.backend == "closed_form"
-        and options.gamma is options.theta is options.loss_fn is options.bounds is None
+        and options.gamma is options.loss_fn is options.bounds is None
         and not (options.smoothing or options.balanced)
         and len(options.levels) < 2
         and k.is_integer()
         and k <= rows
-        and rho_spacing <= 1  # The reach then ends within the rows that set the spacing.
-        and (radius or 0) < 1e30
+        and max(radius or 0, rho, 1 / theta) < LARGEST_SETTING
     )
     if not is_usual:
         return None
-    outer_rank, stretch = spacing_rule(options, k)
     return Rule(
         k=int(k),
-        outer_rank=min(int(outer_rank), rows),
-        stretch=float(stretch),
-        rho_spacing=rho_spacing,
+        outer_rank=min(rows_to_find(options, rows), rows),
+        stretch=float(spacing_rule(options, k)[1]),
+        rho_spacing=rho,
         decay=float(options.power),
         slack=slack_of(options, torch.float32),
         deviations=float(default_deviations(options, k) if radius is None else radius),
         confined=radius is None and options.rho_value is None,
         level=options.levels[0] if options.levels else SQUARED,
+        rho=float(options.rho or 0),
+        rho_ratio=float(options.rho_ratio or 0),
+        theta=theta,
     )
 
 
@@ -169,19 +212,20 @@ class _Answered(torch.autograd.Function):
     """An estimate as a function of its queries. No write to the bank changes what it has read."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, state: tuple[Any, ...]) -> Tensor:
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, state: tuple[Any, ...]) -> Tensor:
+        ctx.save_for_backward(keys)
         result, *ctx.state = state
         ctx.dtype = queries.dtype
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         refuse_second_derivative()
-        points, keys, slots, metric, inputs, slopes = ctx.state
+        (keys,), (points, slots, metric, inputs, slopes) = ctx.saved_tensors, ctx.state
         given = grad.contiguous().numpy()
         if len(slopes):
             slopes = slopes * given[:, None]
         else:
             _answer(inputs, given, slopes := np.zeros_like(inputs[0]))
         by_points = pulled(points, keys.numpy(), metric, inputs[0], slots, slopes, False)[0]
-        return by_points.to(ctx.dtype), None
+        return by_points.to(ctx.dtype), None, None

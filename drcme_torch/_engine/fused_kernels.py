@@ -1,7 +1,7 @@
 """From a query's sorted distances to its answer, or to the gradient in those distances.
 
 A kernel marks as `unusual`, and skips, a query that needs the general path: one whose reach
-ends at its nearest row, or whose classes tie.
+ends at its nearest row or beyond the rows found, or whose classes tie.
 """
 
 import math
@@ -15,7 +15,7 @@ from .._runtime.elementwise import where
 from .._runtime.lanes import WIDTH, Value, any_of, group_at, in_lane, lane_of, load, opened, store
 from .._solvers import scalar
 from .._solvers.classes import share
-from .._solvers.scalar import BOTTOM, BY_HI, BY_LO, HI, LO, TOP
+from .._solvers.scalar import BOTTOM, BY_BOTTOM, BY_HI, BY_LO, BY_TOP, HI, LO, TOP
 from . import formulas
 from .classes import LEAD
 from .radii import local_values
@@ -26,8 +26,8 @@ LEAST_WEIGHT = 1e-6
 # either way. The general path decides, so that every call gives the same bits.
 ROUNDING = 1e-13
 # The rows of a thread's scratch, after the scalar solver's.
-FIELDS = scalar.FIELDS + 4
-DISTANCE, SLOPE, TARGET, SPARE = range(scalar.FIELDS, FIELDS)
+FIELDS = scalar.FIELDS + 5
+DISTANCE, SLOPE, RADIUS, TARGET, SPARE = range(scalar.FIELDS, FIELDS)
 
 
 class Rule(NamedTuple):
@@ -42,6 +42,10 @@ class Rule(NamedTuple):
     deviations: float  # The targets' radius.
     confined: bool
     level: float  # Of the quantile, or `scalar.SQUARED`.
+    # At decay 0 these three take the place of the spacing and the deviations.
+    rho: float
+    rho_ratio: float
+    theta: float
 
 
 @compiled
@@ -88,6 +92,44 @@ def _unweigh(distances: ndarray, rule: Rule, count: int, rows: ndarray, grad: nd
 
 
 @compiled
+def _weigh_as_the_paper(rows: ndarray, rule: Rule) -> tuple[int, Value]:
+    """As `_weigh`, and fill the radii. A query is unusual if its last row is in reach."""
+    distances, count = rows[DISTANCE], 0
+    gamma = distances[rule.k - 1]
+    rho = rule.rho + rule.rho_ratio * gamma
+    for i in range(len(distances)):
+        is_mandatory, in_reach = formulas.paper_membership(distances[i], gamma, rho, rule.slack)
+        rows[LO, i], rows[HI, i] = where(is_mandatory, 1.0, 0.0), where(in_reach, 1.0, 0.0)
+        rows[RADIUS, i] = formulas.budget(distances[i], gamma, rho) / rule.theta
+        count += any_of(in_reach)
+    return count, ~in_reach
+
+
+@compiled
+def _unweigh_as_the_paper(rows: ndarray, rule: Rule, count: int) -> None:
+    """From the gradient in the targets' ends, through their radii, to that in the distances."""
+    distances, slopes, by_gamma = rows[DISTANCE], rows[SLOPE], 0.0
+    for i in range(len(distances)):
+        slopes[i] = 0
+    for i in range(count):
+        by_budget = where(rows[RADIUS, i] > 0, rows[BY_TOP, i] - rows[BY_BOTTOM, i], 0) / rule.theta
+        slopes[i] = where(distances[i] > distances[rule.k - 1], -by_budget, 0.0)
+        by_gamma += rule.rho_ratio * by_budget - slopes[i]
+    slopes[rule.k - 1] += by_gamma
+
+
+@compiled
+def _local_radii(rows: ndarray, rule: Rule, count: int) -> None:
+    radius = least = most = 0.0
+    if rule.deviations:
+        below, above, typical, least, most = local_values(rows[TARGET:], count)
+        radius = rule.deviations * formulas.local_radius(below, above, typical)
+    for i in range(count):
+        confined = formulas.confined(radius, rows[TARGET, i], least, most)
+        rows[RADIUS, i] = confined if rule.confined else radius
+
+
+@compiled
 def regress(
     start: int,
     stop: int,
@@ -101,41 +143,49 @@ def regress(
     space: ndarray,
 ) -> None:
     """These groups' estimates, and unless `slopes` is empty, their slopes in the distances."""
-    rows = opened(space)
-    lo, hi, near, wanted = rows[LO], rows[HI], rows[TARGET], distances.shape[1]
+    rows, wanted = opened(space), distances.shape[1]
+    lo, hi, near, radii = rows[LO], rows[HI], rows[TARGET], rows[RADIUS]
     for number in range(start, stop):
         group = group_at(rows, number)
         found, size = indices[group], len(indices[group])
         load(distances[group], wanted, rows[DISTANCE])
-        count, is_usual = _weigh(rows[DISTANCE], rule, lo, hi)
-        count = max(count, 1)
-        lo[0], hi[0] = where(is_usual, lo[0], 1.0), where(is_usual, hi[0], 1.0)
+        if rule.decay:
+            count, is_usual = _weigh(rows[DISTANCE], rule, lo, hi)
+            count, lo[0], hi[0] = (
+                max(count, 1),
+                where(is_usual, lo[0], 1),
+                where(is_usual, hi[0], 1),
+            )
+        else:
+            count, is_usual = _weigh_as_the_paper(rows, rule)
+            is_usual |= wanted == len(targets)
         for lane in range(WIDTH):
             own_targets, own_rows = in_lane(near, lane), found[min(lane, size - 1)]
             for i in range(count):
                 own_targets[i] = targets[own_rows[i]]
         for i in range(count):
             near[i] = where(hi[i] > 0, near[i], math.inf)
-        radius = least = most = 0.0
-        if rule.deviations:
-            below, above, typical, least, most = local_values(rows[TARGET:], count)
-            radius = rule.deviations * formulas.local_radius(below, above, typical)
-        for i in range(count):
-            target = where(hi[i] > 0, near[i], near[0])
-            own = formulas.confined(radius, target, least, most) if rule.confined else radius
-            rows[BOTTOM, i], rows[TOP, i] = target - own, target + own
+        if rule.decay:
+            _local_radii(rows, rule, count)
+        for i in range(count):  # As in `load_values`, a row out of reach copies the first.
+            rows[BOTTOM, i] = where(hi[i] > 0, near[i] - radii[i], near[0] - radii[0])
+            rows[TOP, i] = where(hi[i] > 0, near[i] + radii[i], near[0] + radii[0])
         minimum = scalar.minimum_of(rows, count, rule.level)
         for lane in range(size):
             q, estimate = group.start + lane, lane_of(minimum.estimate, lane)
             estimates[q], error = estimate, ROUNDING * abs(estimate)
             is_midway = np.float32(estimate - error) != np.float32(estimate + error)
             unusual[q] = is_midway or not lane_of(is_usual, lane)
-        if len(slopes):
-            scalar.differentiate(rows, count, rule.level, minimum, 1.0)
+        if not len(slopes):
+            continue
+        scalar.differentiate(rows, count, rule.level, minimum, 1.0)
+        if rule.decay:
             _unweigh(rows[DISTANCE], rule, count, rows, rows[SLOPE])
-            for i in range(wanted):
-                rows[SLOPE, i] = where(is_usual, rows[SLOPE, i], 0.0)
-            store(rows[SLOPE], wanted, slopes[group])
+        else:
+            _unweigh_as_the_paper(rows, rule, count)
+        for i in range(wanted):
+            rows[SLOPE, i] = where(is_usual, rows[SLOPE, i], 0.0)
+        store(rows[SLOPE], wanted, slopes[group])
 
 
 @compiled

@@ -156,10 +156,8 @@ class Edges:
 
     def paper_membership(self) -> tuple[Tensor, Tensor]:
         """lo and hi at decay 0, as booleans: the mandatory rows, and the rows in reach."""
-        distances, rho = self.distances.detach(), self.rho.detach()
-        return distances <= self.with_ties(self.gamma) - rho, distances <= self.with_ties(
-            self.reach
-        )
+        values = (value.detach() for value in (self.distances, self.gamma, self.rho))
+        return formulas.paper_membership(*values, self.slack)
 
     def falling_membership(self) -> tuple[Tensor, Tensor]:
         """lo and hi with decay, scaled so that the nearest row has hi = 1."""
@@ -173,8 +171,7 @@ class Edges:
 
     def with_ties(self, distance: Tensor) -> Tensor:
         """Just past this distance and those that tie with it."""
-        distance = distance.detach() * (1 + formulas.TIE)
-        return distance + self.slack if self.slack else distance
+        return formulas.with_ties(distance.detach(), self.slack)
 
     def without_ties(self, distance: Tensor) -> Tensor:
         """Just short of them."""

@@ -54,6 +54,12 @@ def _direct(queries: Tensor, support: Support, options: Options) -> Tensor:
     return run(queries, support, options, Estimate())
 
 
+def _indexed(queries: Tensor, support: Support, options: Options) -> Tensor:
+    if support.checked and support.keys is not None and support.keys.is_contiguous():
+        support = replace(support, index=index_of(support.keys))
+    return _direct(queries, support, options)
+
+
 def untraced(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`function`, outside any compiled graph. As a decorator this would import the compiler."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
@@ -104,11 +110,8 @@ _SETTINGS = (
     schema=f"(Tensor[] tensors, {_SETTINGS}) -> Tensor",
 )
 def _estimate(tensors: list[Tensor], *settings: Any) -> Tensor:
-    queries, support, options = _unpacked(tensors, *settings)
-    if support.checked and support.keys is not None and support.keys.is_contiguous():
-        support = replace(support, index=index_of(support.keys))
     with torch.no_grad():
-        return _direct(queries, support, options).contiguous()
+        return _indexed(*_unpacked(tensors, *settings)).contiguous()
 
 
 @_estimate.register_fake
@@ -131,7 +134,7 @@ def _gradients(grad: Tensor, wanted: list[int], tensors: list[Tensor], *settings
     with torch.inference_mode(False), torch.enable_grad():
         tensors = [t.detach().requires_grad_(i in wanted) for i, t in enumerate(tensors)]
         leaves = [tensors[i] for i in wanted]
-        result = _direct(*_unpacked(tensors, *settings))
+        result = _indexed(*_unpacked(tensors, *settings))
         if not result.requires_grad:
             return _gradient_shapes(grad, wanted, tensors)
         grads = torch.autograd.grad(result, leaves, grad, materialize_grads=True)

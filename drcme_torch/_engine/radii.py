@@ -33,9 +33,7 @@ def radii_of(neighbourhood: Neighbourhood, theta: Number | None, radius: Number 
 
 
 def _budgets(neighbourhood: Neighbourhood) -> Tensor:
-    """What is left of rho once a row has moved to within gamma."""
-    outside = (neighbourhood.distances - neighbourhood.gamma).relu()
-    return (neighbourhood.rho - outside).clamp_min(0)
+    return formulas.budget(neighbourhood.distances, neighbourhood.gamma, neighbourhood.rho)
 
 
 def default_deviations(options: Options, k: Number) -> Number:

@@ -8,7 +8,7 @@ depends on another's.
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ _FLAGS = ("contract", "nsz")
 
 
 def launch_groups(
-    kernel: Any, *arguments: Any, spaces: list[tuple[int, ...]], work: int, wide: bool = True
+    kernel: Any, *arguments: Any, spaces: Sequence[Sequence[int]], work: int, wide: bool = True
 ) -> None:
     """`launch` over the groups of the first argument's queries, with a workspace of each shape."""
     like, count = arguments[0], len(arguments[0])

@@ -8,6 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from .._inputs.options import Options
 from .._inputs.request import Column, Request
 from .._runtime.devices import without_autocast
 from . import blocks
@@ -67,6 +68,20 @@ def numbers_per_row(request: Request) -> int:
     return request.points.shape[1] if gathers_keys else 1
 
 
+def searched(
+    points: ndarray,
+    keys: Tensor,
+    wanted: int,
+    options: Options,
+    exclusions: Exclusions,
+    index: Index | None,
+) -> tuple[ndarray, ndarray]:
+    """Sorted distances and indices of the nearest of one set of keys, on the CPU."""
+    if index is None and len(points) < INDEXED_QUERIES:
+        return scan(points, keys.numpy(), wanted, METRICS.index(options.distance), exclusions)
+    return (index or Index(keys, lasting=False)).search(points, keys, wanted, options, exclusions)
+
+
 def _by_key(request: Request, key_rows: Tensor) -> Request:
     """The same search with a row for each key, and the disused ones masked."""
     used = Column(key_rows[None] >= 0)
@@ -86,14 +101,9 @@ def _scanned(
         given |= {"key_tags": request.key_tags[0], "query_tags": request.query_tags}
     exclusions = Exclusions(**{name: tensor.contiguous().numpy() for name, tensor in given.items()})
     array, options, owners = points.detach().double().numpy(), request.options, request.keys.owners
-    if request.index is not None:
-        return request.index.search(array, keys, wanted, options, exclusions)
-    if owners is None and len(array) >= INDEXED_QUERIES:
-        index = Index(keys.detach(), lasting=False)
-        return index.search(array, keys.detach(), wanted, options, exclusions)
-    inputs = array, keys.detach().numpy(), wanted, METRICS.index(options.distance), exclusions
     if owners is None:
-        return scan(*inputs)
+        return searched(array, keys.detach(), wanted, options, exclusions, request.index)
+    inputs = array, keys.detach().numpy(), wanted, METRICS.index(options.distance), exclusions
     supports = Cells(np.arange(len(keys)), np.arange(0, len(keys) + 1, request.rows))
     return scan(*inputs, supports, owners.contiguous().numpy())
 

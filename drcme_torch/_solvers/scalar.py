@@ -123,9 +123,10 @@ def _line(
 
 
 @compiled
-def _cut(
-    rows: ndarray, count: int, level: Value, origin: Value, beta: Value, threshold: Value
-) -> _Cut:
+def _cut(rows: ndarray, count: int, level: Value, origin: Value, beta: Value) -> _Cut:
+    for i in range(count):
+        rows[LOSS, i] = _worst_end(rows[BOTTOM, i], rows[TOP, i], level, origin + beta)[0]
+    threshold = admit(rows[LOSS], rows[LO], rows[HI], count)[0]
     slope, intercept, _ = _line(rows, count, level, origin + beta, threshold, origin)
     return _Cut(beta, threshold, slope, intercept)
 
@@ -148,9 +149,8 @@ def minimum_of(rows: ndarray, count: int, level: Value) -> Minimum:
     for i in range(count):
         least, most = min(least, bottom[i]), max(most, top[i])
     margin = max(max(most - least, abs(origin) * 1e-9), 1e-150)
-    # Any weights give a line under the risk, so the two outermost cuts just admit every row.
-    left = _cut(rows, count, level, origin, least - origin - margin, 0 * margin)
-    right = _cut(rows, count, level, origin, most - origin + margin, 0 * margin)
+    left = _cut(rows, count, level, origin, least - origin - margin)
+    right = _cut(rows, count, level, origin, most - origin + margin)
 
     curvature, flat = where(is_squared, 2.0, 0.0), where(is_squared, 0.0, -FLAT)
     while True:
@@ -163,11 +163,7 @@ def minimum_of(rows: ndarray, count: int, level: Value) -> Minimum:
         going = (bend > 0) & (left.beta < beta) & (beta < right.beta)
         if not any_of(going):
             break
-        trial = where(going, beta, left.beta)
-        for i in range(count):
-            rows[LOSS, i] = _worst_end(bottom[i], top[i], level, origin + trial)[0]
-        threshold = admit(rows[LOSS], rows[LO], rows[HI], count)[0]
-        cut = _cut(rows, count, level, origin, trial, threshold)
+        cut = _cut(rows, count, level, origin, where(going, beta, left.beta))
         falls = cut.slope + curvature * beta < flat
         left, right = _either(going & falls, cut, left), _either(going & ~falls, cut, right)
     estimate = min(max(origin + min(max(beta, left.beta), right.beta), least), most)

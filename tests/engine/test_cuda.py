@@ -9,9 +9,8 @@ import torch
 from cases import Case
 
 from drcme_torch import solve
-from drcme_torch._engine import radii
-from drcme_torch._runtime import kernels
-from drcme_torch._solvers import adversary, scalar, vector
+from drcme_torch._runtime import kernels, lanes
+from drcme_torch._solvers import adversary
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -56,8 +55,9 @@ def test_every_solver_kernel_compiles_for_cuda(monkeypatch):
         launches[kernel] = tuple(a.detach().numpy() if torch.is_tensor(a) else a for a in arguments)
         kernels.launch(kernel, count, *arguments, work=work)
 
-    for module in (adversary, radii, scalar, vector):
+    for module in (adversary, lanes):
         monkeypatch.setattr(module, "launch", record)
+    monkeypatch.setattr(lanes, "has_lanes", lambda tensor: False)
     for name in ("scalar", "box"):
         case = Case(name)
         solve(

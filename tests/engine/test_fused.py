@@ -1,10 +1,14 @@
 """The fused kernels against the general path, which the oracle checks."""
 
+import math
+from unittest import mock
+
 import pytest
 import torch
 
-from drcme_torch import DRCMELayer, drcme
-from drcme_torch._engine import entry
+import drcme_torch
+from drcme_torch import DRCMELayer
+from drcme_torch._engine import entry, fused
 
 KINDS = [{}, {"quantile": 0.3}, {"quantile": [0.8]}, {"num_classes": 3}, {"num_classes": 900}]
 RULES = [
@@ -15,6 +19,19 @@ RULES = [
     {"decay": 1.5, "k": 8, "rho_spacing": 0.3},
     {"decay": 2, "rho_spacing": 0},
 ]
+PAPERS_RULES = [
+    {"k": 9, "rho_ratio": 0.03},
+    {"k": 3, "rho_ratio": 0.25, "theta": 0.3, "distance": "manhattan"},
+    {"k": 6, "rho": 0.05, "distance": "cosine"},
+    {"rho": 0.2, "theta": math.inf},
+    {"k": 4, "rho": 0},
+]
+
+
+def drcme(*data, **options):
+    """By the general path."""
+    with mock.patch.object(fused, "estimate", lambda *call: None):
+        return drcme_torch.drcme(*data, **options)
 
 
 def data_for(kind, rows, width):
@@ -42,7 +59,35 @@ def test_answers_and_gradients_are_those_of_the_general_path(kind, rule, rows, w
     for training in (False, True):
         found = with_gradient(head.train(training), queries)
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    assert sum(left) < 10
+    found = with_gradient(lambda q: drcme_torch.drcme(q, keys, targets, **kind, **rule), queries)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert sum(left) < 15
+
+
+@pytest.mark.parametrize("kind", KINDS[:2], ids=str)
+@pytest.mark.parametrize("rule", PAPERS_RULES, ids=str)
+@pytest.mark.parametrize(("rows", "width"), [(9, 2), (40, 3), (1500, 6)])
+def test_the_papers_estimator_is_that_of_the_general_path(kind, rule, rows, width, monkeypatch):
+    (keys, targets), queries = data_for(kind, rows, width), torch.randn(203, width)
+    expected = with_gradient(lambda q: drcme(q, keys, targets, **kind, **rule), queries)
+    tied = queries.round(), keys.round(), targets.round()
+    assert torch.equal(drcme_torch.drcme(*tied, **kind, **rule), drcme(*tied, **kind, **rule))
+    left, widen = [], entry.widen
+    monkeypatch.setattr(entry, "widen", lambda *call: left.append(len(call[0])) or widen(*call))
+    found = with_gradient(lambda q: drcme_torch.drcme(q, keys, targets, **kind, **rule), queries)
+    assert torch.equal(found[0], expected[0]) and sum(left) < len(queries) / 2
+    torch.testing.assert_close(found[1], expected[1], atol=1e-5, rtol=1e-5)
+
+
+def test_given_rows_that_change_before_the_backward_pass_give_no_wrong_gradient():
+    (keys, labels), queries = data_for(KINDS[3], 300, 4), torch.randn(9, 4, requires_grad=True)
+    total = drcme_torch.drcme(queries, keys, labels, num_classes=3)[:, 0].sum()
+    (expected,) = torch.autograd.grad(total, queries, retain_graph=True)
+    labels.zero_()
+    assert torch.equal(torch.autograd.grad(total, queries, retain_graph=True)[0], expected)
+    keys.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)

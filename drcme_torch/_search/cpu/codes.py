@@ -34,11 +34,8 @@ class Codes:
         self.codes = torch.zeros(shape, dtype=torch.uint8, device="cpu").numpy()
         self.fields = torch.zeros(tiles, 3, TILE, dtype=torch.float32, device="cpu").numpy()
         # Medians, so that a far row moves neither the centre nor the unit.
-        sample = storage[first : stop : max(1, (stop - first) // SAMPLE)].double()
-        sample, middle = (
-            (unit_length(sample) if metric == COSINE else sample).numpy(),
-            len(sample) // 2,
-        )
+        some = storage[first : stop : max(1, (stop - first) // SAMPLE)].double()
+        sample, middle = (unit_length(some) if metric == COSINE else some).numpy(), len(some) // 2
         self.centre = np.sort(sample, 0)[middle]
         self.unit = float(np.sort(np.abs(sample - self.centre).max(1))[middle]) or 1.0
 
