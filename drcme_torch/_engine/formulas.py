@@ -70,3 +70,12 @@ def local_radius(below: Value, above: Value, typical: Value) -> Value:
 def confined(radius: Value, target: Value, least: Value, most: Value) -> Value:
     """The radius, cut short so that the target stays between `least` and `most`."""
     return minimum(relu(minimum(target - least, most - target)), radius)
+
+
+@register_jitable
+def steadied(bits: Value) -> Value:
+    """The bits of a float64 estimate, rounded just enough to give the same float32 on every path.
+
+    The mean of a few float32 targets often lies midway between two, where noise would decide.
+    """
+    return (bits + 512) & -1024

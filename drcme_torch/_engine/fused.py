@@ -32,7 +32,7 @@ from .radii import default_deviations
 from .widening import GROWTH
 
 # Larger calls are chunked by the general path, whose cost for each call no longer matters.
-MOST_NUMBERS = 2**21
+MOST_NUMBERS, MOST_ROWS = 2**21, 2**12
 LARGEST_SETTING = 1e15  # Below it no radius can overflow.
 _NO_SLOPES = np.empty((0, 0))
 
@@ -63,7 +63,7 @@ def _estimate(
 ) -> Tensor | None:
     """(Q,) or (Q, C), from the `wanted` nearest rows of (Q, D) queries."""
     count, keys, classes = len(queries), support.keys, options.num_classes
-    if keys is None or not 0 < count * wanted <= MOST_NUMBERS:
+    if keys is None or not 0 < count * wanted <= MOST_NUMBERS or wanted > MOST_ROWS:
         return None
     flat = placed(queries, options) if options.distance == "cosine" else widened(queries)
     points = flat.numpy(force=True).astype(np.float64, order="C")

@@ -22,9 +22,6 @@ from .radii import local_values
 
 # Below this mandatory weight, the sums over the other classes would need more care.
 LEAST_WEIGHT = 1e-6
-# An estimate midway between two float32 numbers, as the mean of two targets often is, could round
-# either way. The general path decides, so that every call gives the same bits.
-ROUNDING = 1e-13
 # The rows of a thread's scratch, after the scalar solver's.
 FIELDS = scalar.FIELDS + 5
 DISTANCE, SLOPE, RADIUS, TARGET, SPARE = range(scalar.FIELDS, FIELDS)
@@ -172,10 +169,9 @@ def regress(
             rows[TOP, i] = where(hi[i] > 0, near[i] + radii[i], near[0] + radii[0])
         minimum = scalar.minimum_of(rows, count, rule.level)
         for lane in range(size):
-            q, estimate = group.start + lane, lane_of(minimum.estimate, lane)
-            estimates[q], error = estimate, ROUNDING * abs(estimate)
-            is_midway = np.float32(estimate - error) != np.float32(estimate + error)
-            unusual[q] = is_midway or not lane_of(is_usual, lane)
+            bits = formulas.steadied(np.float64(lane_of(minimum.estimate, lane)).view(np.int64))
+            estimates[group.start + lane] = np.int64(bits).view(np.float64)
+            unusual[group.start + lane] = not lane_of(is_usual, lane)
         if not len(slopes):
             continue
         scalar.differentiate(rows, count, rule.level, minimum, 1.0)

@@ -11,6 +11,7 @@ from .._inputs.options import Number, Options
 from .._solvers import losses
 from .._solvers.adversary import largest_mean
 from .._solvers.problem import Problem
+from . import formulas
 from .neighbourhood import Neighbourhood
 from .radii import radii_of
 from .solution import Solution, packed
@@ -30,7 +31,9 @@ def estimate_with(
     """The estimate when targets move by these settings, in place of the options' own."""
     options, problem = neighbourhood.options, _problem(neighbourhood, theta, target_radius)
     beta = solvers.minimise(solvers.for_each_level(problem, options), options).estimate
-    return beta.view(-1, *options.estimate_shape(neighbourhood.request.target_shape))
+    return _steadied(beta, neighbourhood).view(
+        -1, *options.estimate_shape(neighbourhood.request.target_shape)
+    )
 
 
 def risk(neighbourhood: Neighbourhood, beta: Tensor) -> Tensor:
@@ -53,7 +56,7 @@ def solution(neighbourhood: Neighbourhood) -> Solution:
     slots = slots.view(lead[0], -1)
     bottom, top = losses.ends(problem, options)
     return Solution(
-        estimate=optimum.estimate.view(*lead, *trail),
+        estimate=_steadied(optimum.estimate, neighbourhood).view(*lead, *trail),
         risk=losses.risk(repeated, optimum.estimate, options).view(lead),
         gamma=neighbourhood.gamma[:, 0],
         rho=neighbourhood.rho[:, 0],
@@ -69,6 +72,13 @@ def solution(neighbourhood: Neighbourhood) -> Solution:
 def _problem(neighbourhood: Neighbourhood, theta: Number | None, radius: Number | None) -> Problem:
     lo, hi = neighbourhood.membership
     return Problem(neighbourhood.targets, radii_of(neighbourhood, theta, radius), lo, hi)
+
+
+def _steadied(beta: Tensor, neighbourhood: Neighbourhood) -> Tensor:
+    if neighbourhood.request.dtype == torch.float64 or beta.ndim > 1:
+        return beta
+    value = beta.detach()
+    return beta + (formulas.steadied(value.view(torch.int64)).view(torch.float64) - value)
 
 
 def _largest_means(values: Tensor, lo: Tensor, hi: Tensor) -> Tensor:

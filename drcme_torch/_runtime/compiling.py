@@ -13,6 +13,7 @@ _FEATURES = numba.config.CPU_FEATURES  # Set where the kernels are built for ano
 _FEATURES = get_host_cpu_features() if _FEATURES is None else _FEATURES
 HAS_AVX512 = "+avx512f" in _FEATURES
 HAS_BYTE_PRODUCTS = HAS_AVX512 and "+avx512vnni" in _FEATURES
+_FLAGS = frozenset({"reassoc", "contract", "nsz", "nnan"})
 
 
 @functools.cache
@@ -35,18 +36,8 @@ def _build_key() -> str:
     return digest.hexdigest()[:12]
 
 
-def compiled_with_nan(function: Callable[..., Any]) -> Any:
-    """As `compiled`, for a kernel whose comparisons must notice NaN."""
-    return compiled(function, assume=())
-
-
-def inlined(function: Callable[..., Any]) -> Any:
-    """As `compiled`, for a short function whose call would cost as much as its work."""
-    return compiled(function, forceinline=True)
-
-
 def compiled(
-    function: Callable[..., Any], assume: tuple[str, ...] = ("nnan",), forceinline: bool = False
+    function: Callable[..., Any], flags: frozenset[str] = _FLAGS, forceinline: bool = False
 ) -> Any:
     """Compile `function` without the GIL or reference counts; sums may be vectorised."""
     function.__qualname__ += "_" + _build_key()  # It names the cache's files.
@@ -56,9 +47,17 @@ def compiled(
         _nrt=False,
         forceinline=forceinline,
         error_model="numpy",
-        fastmath={"reassoc", "contract", "nsz", *assume},
+        fastmath=set(flags),
     )
     try:
         return jit(cache=True)(function)
     except RuntimeError:  # No folder is writable.
         return jit()(function)
+
+
+# For comparisons that must notice NaN.
+compiled_with_nan = functools.partial(compiled, flags=_FLAGS - {"nnan"})
+# For a value that must have the same bits wherever it is computed.
+compiled_in_order = functools.partial(compiled, flags=_FLAGS - {"reassoc"})
+# For a short function whose call would cost as much as its work.
+inlined = functools.partial(compiled, forceinline=True)

@@ -16,6 +16,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.imputils import lower_cast
+from numba.core.typeconv import Conversion
 from numba.extending import (
     intrinsic,
     lower_builtin,
@@ -31,6 +32,7 @@ from .compiling import compiled
 from .kernels import launch
 
 WIDTH = 8
+SPARE_ROOM = 2**17  # Up to this many numbers a query, a group may have lanes that it does not need.
 Value = Any  # A number, or one in each lane. A comparison of two gives a mask.
 
 _FLOATS, _BITS = ir.VectorType(ir.DoubleType(), WIDTH), ir.VectorType(ir.IntType(1), WIDTH)
@@ -44,7 +46,11 @@ def launch_groups(
     """`launch` over the groups of the first argument's queries, with a workspace of each shape."""
     like, count = arguments[0], len(arguments[0])
     made: list[Any]
-    if wide and has_lanes(like):
+    if (
+        wide
+        and has_lanes(like)
+        and (count >= WIDTH // 2 or sum(map(math.prod, spaces)) <= SPARE_ROOM)
+    ):
         count = -(-count // WIDTH)
         made = [workspace(count, *shape) for shape in spaces]
     else:
@@ -70,7 +76,7 @@ class _Wide(types.Type):
         super().__init__(name=type(self).__name__)
 
     def can_convert_from(self, typing: Any, other: Any) -> Any:
-        return typing.can_convert(other, self.plain) if _fits(other, self) else None
+        return Conversion.safe if _fits(other, self) else None
 
     def unify(self, typing: Any, other: Any) -> Any:
         return self if _fits(other, self) else None

@@ -12,7 +12,7 @@ from numba.extending import register_jitable
 from numpy import ndarray
 from torch import Tensor
 
-from .._runtime.compiling import compiled
+from .._runtime.compiling import compiled_in_order
 from .._runtime.elementwise import at_least, where
 from .._runtime.first_order import refuse_second_derivative
 from .._runtime.lanes import (
@@ -37,7 +37,10 @@ BOTTOM, TOP, LO, HI, LOSS, BY_BOTTOM, BY_TOP, BY_LO, BY_HI = range(FIELDS)
 
 
 class Minimum(NamedTuple):
-    """A cut is the worst case at some beta, which admits the losses from its threshold up."""
+    """A cut is the worst case at some beta, which admits the losses from its threshold up.
+
+    Those losses are computed again wherever the cut is used, and must come out the same.
+    """
 
     estimate: Value
     mix: Value  # The left cut's share of the worst case.
@@ -80,7 +83,7 @@ class _Minimiser(torch.autograd.Function):
         return *grads, *[None] * (6 - len(grads))
 
 
-@compiled
+@compiled_in_order
 def _piece(end: Value, at_top: Value, level: Value) -> tuple[Value, Value]:
     """Slope and intercept in beta of the loss at one end of a row, less beta^2."""
     slope = where(level == SQUARED, -2 * end, where(at_top, -level, 1 - level))
@@ -105,7 +108,7 @@ class _Cut(NamedTuple):
     intercept: Value
 
 
-@compiled
+@compiled_in_order
 def _line(
     rows: ndarray, count: int, level: Value, beta: Value, threshold: Value, origin: Value
 ) -> tuple[Value, Value, Value]:
@@ -122,7 +125,7 @@ def _line(
     return slope / mass, intercept / mass, mass
 
 
-@compiled
+@compiled_in_order
 def _cut(rows: ndarray, count: int, level: Value, origin: Value, beta: Value) -> _Cut:
     for i in range(count):
         rows[LOSS, i] = _worst_end(rows[BOTTOM, i], rows[TOP, i], level, origin + beta)[0]
@@ -131,7 +134,7 @@ def _cut(rows: ndarray, count: int, level: Value, origin: Value, beta: Value) ->
     return _Cut(beta, threshold, slope, intercept)
 
 
-@compiled
+@compiled_in_order
 def _either(mask: Value, a: _Cut, b: _Cut) -> _Cut:
     return _Cut(
         where(mask, a.beta, b.beta),
@@ -141,7 +144,7 @@ def _either(mask: Value, a: _Cut, b: _Cut) -> _Cut:
     )
 
 
-@compiled
+@compiled_in_order
 def minimum_of(rows: ndarray, count: int, level: Value) -> Minimum:
     """Of the problems in the first `count` columns of a workspace."""
     bottom, top, is_squared = rows[BOTTOM], rows[TOP], level == SQUARED
@@ -177,7 +180,7 @@ def minimum_of(rows: ndarray, count: int, level: Value) -> Minimum:
     )
 
 
-@compiled
+@compiled_in_order
 def differentiate(rows: ndarray, count: int, level: Value, found: Minimum, grad: Value) -> None:
     """Fill the workspace's gradient, from that in the estimate."""
     beta, mix = found.estimate, found.mix
@@ -206,7 +209,7 @@ def differentiate(rows: ndarray, count: int, level: Value, found: Minimum, grad:
             rows[BY_HI, i] += where(worst >= threshold, gain, 0.0)
 
 
-@compiled
+@compiled_in_order
 def _load(problem: tuple[ndarray, ...], group: slice, rows: ndarray) -> int:
     bottoms, tops, los, his = problem
     count = load_weights(los[group], his[group], rows[LO], rows[HI])
@@ -215,7 +218,7 @@ def _load(problem: tuple[ndarray, ...], group: slice, rows: ndarray) -> int:
     return count
 
 
-@compiled
+@compiled_in_order
 def _minimise_each(
     start: int,
     stop: int,
@@ -235,7 +238,7 @@ def _minimise_each(
             scatter(value, minima[group, field])
 
 
-@compiled
+@compiled_in_order
 def _differentiate_each(
     start: int,
     stop: int,
