@@ -21,7 +21,7 @@ from .distances import placed
 
 # Narrower codes, with their 12 bytes of fields, would add more than half to the keys' memory.
 MIN_WIDTH = 12
-MIN_CODED_ROWS, MIN_CELLED_ROWS = 128, 20_000
+MIN_CODED_ROWS, MIN_CELLED_ROWS = 32, 20_000
 # Codes are kept if a search measures no more than this share of the rows, beyond a few for each
 # row that it wants.
 MEASURED_SHARE, MEASURED_PER_ROW = 0.08, 4

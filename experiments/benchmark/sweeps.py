@@ -122,12 +122,16 @@ def _times_of_calls(rows: int, width: int, num_classes: int | None) -> dict[str,
             [0], targets=targets[next(ids) % 99, None]
         ),
         "`update` of a key": lambda: edited.bank.update([0], torch.randn(1, width)),
+        "`remove` and `add` of a row": lambda: (
+            edited.bank.remove([9]),
+            edited.bank.add(keys[:1], targets[:1], [9]),
+        ),
         "scikit-learn `fit`": lambda: model.fit(keys.numpy(), targets.numpy()),
         "scikit-learn `predict`": lambda: model.predict(queries.numpy()),
     }
     if num_classes:
         timed["`certified_radius`"] = lambda: head.certified_radius(queries)
     return {
-        name: side_by_side(call, seconds=0.02, rounds=1, warm_up=1)[0]
+        name: side_by_side(call, seconds=0.1, rounds=1, warm_up=1)[0]
         for name, call in timed.items()
     }
