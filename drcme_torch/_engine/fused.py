@@ -15,7 +15,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._inputs.checks import all_finite, widened
-from .._inputs.options import NUMBERS, Options
+from .._inputs.options import Options
 from .._inputs.request import Support
 from .._runtime import lanes
 from .._runtime.first_order import refuse_second_derivative
@@ -25,15 +25,12 @@ from .._search.cpu.packing import METRICS
 from .._search.cpu.pull import pulled
 from .._search.cpu.scan import NO_EXCLUSIONS, Exclusions
 from .._search.distances import placed
-from .._solvers.scalar import SQUARED
 from .fused_kernels import FIELDS, Rule, classify, regress
-from .membership import k_of, rho_of, rows_to_find, slack_of, spacing_rule
-from .radii import default_deviations
+from .fused_rule import rule_of
 from .widening import GROWTH
 
 # Larger calls are chunked by the general path, whose cost for each call no longer matters.
 MOST_NUMBERS, MOST_ROWS = 2**21, 2**12
-LARGEST_SETTING = 1e15  # Below it no radius can overflow.
 _NO_SLOPES = np.empty((0, 0))
 
 
@@ -43,7 +40,7 @@ def estimate(
     """The estimate, or None if this is not the usual call. `general` answers unusual queries."""
     if not _is_usual(queries, support):
         return None
-    rule, targets = _rule_of(options, len(support.targets)), support.targets
+    rule, targets = rule_of(options, len(support.targets)), support.targets
     if rule is None or not (support.checked or _has_good_rows(support, options)):
         return None
     flat = queries if queries.ndim == 2 else queries.reshape(-1, queries.shape[-1])
@@ -73,10 +70,8 @@ def _estimate(
     if support.key_rows is not None:  # As a tag, a disused key's row of -1 hides it.
         hidden = Exclusions(key_tags=support.key_rows.numpy(), query_tags=np.full(count, -1))
     distances, slots = searched(points, keys, wanted, options, hidden, support.index)
-    targets, wants_gradient = (
-        support.targets.numpy().ravel(),
-        flat.requires_grad and torch.is_grad_enabled(),
-    )
+    targets = support.targets.numpy().ravel()
+    wants_gradient = flat.requires_grad and torch.is_grad_enabled()
     if wants_gradient and classes and not support.checked:
         targets = targets.copy()  # The backward pass reads them again.
     inputs = distances, slots if hidden is NO_EXCLUSIONS else hidden.key_tags[slots], targets, rule
@@ -111,9 +106,9 @@ def _is_usual(queries: Tensor, support: Support) -> bool:
         and targets.dtype in (torch.float32, torch.int64)
         and keys.ndim == 2
         and queries.shape[-1:] == keys.shape[1:]
-        and targets.shape[1:] in ((), (1,))
-        and targets.ndim > 0
-        and keys.numel() > 0 < targets.numel()
+        and keys.numel() > 0
+        and targets.shape in ((targets.numel(),), (targets.numel(), 1))
+        and len(targets) > 0
         and not (keys.requires_grad or targets.requires_grad)
     )
 
@@ -127,62 +122,6 @@ def _has_good_rows(support: Support, options: Options) -> bool:
         return all_finite(targets)
     least, most = map(int, targets.aminmax()) if targets.dtype == torch.int64 else (-1, -1)
     return targets.ndim == 1 and 0 <= least <= most < options.num_classes
-
-
-def _rule_of(options: Options, rows: int) -> Rule | None:
-    """It is kept on the options, which a layer makes once, for as long as the bank's size stays."""
-    known = options.memo.get("rule")
-    if known is not None and known[0] == rows:
-        return known[1]
-    options.check()
-    tensors = {n: v for n in NUMBERS if isinstance(v := getattr(options, n), Tensor)}
-    if any(
-        t.numel() != 1 or (t.requires_grad and torch.is_grad_enabled()) for t in tensors.values()
-    ):
-        return None
-    rule = _new_rule(options.changed({name: float(value) for name, value in tensors.items()}), rows)
-    if not tensors:  # A tensor may change in place.
-        options.memo["rule"] = rows, rule
-    return rule
-
-
-def _new_rule(options: Options, rows: int) -> Rule | None:
-    k = float(k_of(options, rows))
-    rho, radius, unit = float(rho_of(options, k)), options.target_radius, options.rho_unit
-    theta = 1.0 if options.theta is None else float(options.theta)
-    if options.power:
-        # With a `rho_spacing` of at most 1, the reach ends within the rows that set the spacing.
-        has_kernel = unit == "rho_spacing" and rho <= 1 and options.theta is None
-    else:
-        has_kernel = unit != "rho_spacing" and radius is options.num_classes is None
-        has_kernel &= options.smoothing is not None or not options.training
-    is_usual = (
-        has_kernel
-        and options.distance in METRICS
-        and options.backend == "closed_form"
-        and options.gamma is options.loss_fn is options.bounds is None
-        and not (options.smoothing or options.balanced)
-        and len(options.levels) < 2
-        and k.is_integer()
-        and k <= rows
-        and max(radius or 0, rho, 1 / theta) < LARGEST_SETTING
-    )
-    if not is_usual:
-        return None
-    return Rule(
-        k=int(k),
-        outer_rank=min(rows_to_find(options, rows), rows),
-        stretch=float(spacing_rule(options, k)[1]),
-        rho_spacing=rho,
-        decay=float(options.power),
-        slack=slack_of(options, torch.float32),
-        deviations=float(default_deviations(options, k) if radius is None else radius),
-        confined=radius is None and options.rho_value is None,
-        level=options.levels[0] if options.levels else SQUARED,
-        rho=float(options.rho or 0),
-        rho_ratio=float(options.rho_ratio or 0),
-        theta=theta,
-    )
 
 
 def _answer(inputs: tuple[Any, ...], output: ndarray, slopes: ndarray) -> ndarray:
@@ -203,7 +142,7 @@ def _answer(inputs: tuple[Any, ...], output: ndarray, slopes: ndarray) -> ndarra
     if output.ndim == 2:
         launch(classify, count, *arguments, work=work, scratch=for_classes)
     else:
-        groups, scratch = -(-count // lanes.WIDTH), lambda: lanes.workspace(FIELDS, wanted)
+        groups, scratch = lanes.groups_of(count), lambda: lanes.workspace(FIELDS, wanted)
         launch(regress, groups, *arguments, work=work, scratch=scratch)
     return unusual.nonzero()[0]
 

@@ -148,11 +148,9 @@ def regress(
         load(distances[group], wanted, rows[DISTANCE])
         if rule.decay:
             count, is_usual = _weigh(rows[DISTANCE], rule, lo, hi)
-            count, lo[0], hi[0] = (
-                max(count, 1),
-                where(is_usual, lo[0], 1),
-                where(is_usual, hi[0], 1),
-            )
+            # An unusual query gets one row, so that its lane holds a problem like any other.
+            lo[0], hi[0] = where(is_usual, lo[0], 1), where(is_usual, hi[0], 1)
+            count = max(count, 1)
         else:
             count, is_usual = _weigh_as_the_paper(rows, rule)
             is_usual |= wanted == len(targets)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,16 +23,7 @@ def _build_key() -> str:
     digest = hashlib.sha256(bytes([HAS_AVX512]))
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if any(
-            mark in source
-            for mark in (
-                b"@compiled",
-                b"@inlined",
-                b"@intrinsic",
-                b"@register_jitable",
-                b"@overload",
-            )
-        ):
+        if re.search(rb"@(compiled|inlined|intrinsic|register_jitable|overload)", source):
             digest.update(source)
     return digest.hexdigest()[:12]
 

@@ -9,7 +9,7 @@ import torch
 from numba.extending import overload
 from torch import Tensor
 
-from .lanes import Lanes, Mask, select
+from .lane_type import Wide, select
 
 
 def minimum(a: Tensor, b: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def _relu(a) -> Any:  # type: ignore[no-untyped-def]
 
 @overload(where)
 def _where(condition, a, b) -> Any:  # type: ignore[no-untyped-def]
-    if any(isinstance(kind, (Lanes, Mask)) for kind in (condition, a, b)):
+    if any(isinstance(kind, Wide) for kind in (condition, a, b)):
         return lambda condition, a, b: select(condition, a, b)
     return lambda condition, a, b: a if condition else b
 

@@ -399,10 +399,8 @@ def _row_steps(n: int, nu: Value, d_nu: Value, level: Value, product: Value, spa
         )
         for field, change in enumerate((d_over, d_under, d_taken, d_spared)):
             rows[D_OVER + field, i] = where(span > 0, change, 0.0)
-        primal, dual = (
-            min(d_over * by_over, d_under * by_under),
-            min(d_taken / taken, d_spared / spared),
-        )
+        primal = min(d_over * by_over, d_under * by_under)
+        dual = min(d_taken / taken, d_spared / spared)
         stride = max(stride, where(span > 0, -min(primal, dual), 0.0))
     return stride
 

@@ -76,10 +76,8 @@ class _Minimiser(torch.autograd.Function):
         springs, fixed = dampings.clamp_max(STIFFNESS), nu * lo.lerp(hi, shares)
 
         # Unknowns: the changes of beta, of the level, and of log nu.
-        matrix, both = (
-            targets.new_zeros(queries, outputs + 2, outputs + 2),
-            torch.stack([springs, -fixed], 1),
-        )
+        matrix = targets.new_zeros(queries, outputs + 2, outputs + 2)
+        both = torch.stack([springs, -fixed], 1)
         matrix[:, :-2, :-2] = (spare := (4 * springs[..., None]) * moved).mT @ moved
         matrix[:, -2:, :-2] = coupling = 2 * both @ moved
         matrix[:, :-2, -2:] = coupling.mT

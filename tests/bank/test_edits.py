@@ -101,6 +101,9 @@ def test_every_call_follows_any_run_of_writes(capacity, options, as_on_a_gpu, mo
         found, expected = head.solve(queries), solve(queries, keys, targets, **options)
         assert torch.equal(found.indices, expected.indices)
         assert torch.equal(found.ids, ids[expected.indices])
+        if "num_classes" in options:
+            radii = head.certified_radius(queries), head.certified_radius(queries, keys, targets)
+            torch.testing.assert_close(*radii)
         assert torch.equal(head.bank.ids, ids) and torch.equal(head.bank.targets, targets)
         assert torch.equal(head.bank.lookup(ids.flip(0))["keys"], keys.flip(0))
     assert scattered > 30

@@ -171,10 +171,8 @@ def count_within(typing: Any, entries: Any, length: Any, limit: Any) -> Any:
     """How many of a list's candidates have an upper bound within the limit."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (entries,), (_, length, limit) = (
-            _arrays(context, builder, signature, arguments, 1),
-            arguments,
-        )
+        (entries,) = _arrays(context, builder, signature, arguments, 1)
+        length, limit = arguments[1:]
         return _tally(builder, entries, length, limit, UPPER, lambda *s: lanes_set(builder, s[1]))
 
     return types.int64(entries, types.int64, types.float32), generate
