@@ -157,7 +157,7 @@ class LayerState(nn.Module):
     def _answering(self) -> Options:
         """The options for a call in the layer's mode."""
         if not (self._learnt or self._given_parameters):
-            return self._by_mode[self.training]
+            return self._by_mode[int(self.training)]
         return self.options.in_training() if self.training else self.options.exact()
 
     def _setting_parameters(self) -> list[Tensor]:

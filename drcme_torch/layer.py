@@ -586,7 +586,7 @@ class DRCMELayer(LayerState):
             return Support(keys, targets, weights, mask)
         if keys is not None or weights is not None:
             raise ValueError("got keys or weights without targets: give targets too, or neither")
-        bank, sharded = self.bank._to_answer_from(), self.bank.is_shard
+        bank, sharded = self.bank._current, self.bank.is_shard
         if not len(bank) and not sharded:
             raise ValueError(
                 "the bank is empty: call bank.fill or bank.add, or pass keys and targets. To train "

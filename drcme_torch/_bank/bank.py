@@ -59,12 +59,13 @@ class Bank(nn.Module):
         self._table = Table(self._no_rows())
 
     def __len__(self) -> int:
-        return len(self._table.snapshot)
+        return len(self._current)
 
     @property
     def snapshot(self) -> Snapshot:
         """The rows as they are now. No later write changes it. Edited keys are packed first."""
-        return self._table.packed()
+        state = self._current
+        return state if state.key_slots is None else self._table.packed()
 
     @property
     def keys(self) -> Tensor:
@@ -74,22 +75,22 @@ class Bank(nn.Module):
     @property
     def targets(self) -> Tensor:
         """(N,) or (N, m)."""
-        return self._table.snapshot.rows["targets"]
+        return self._current.rows["targets"]
 
     @property
     def ids(self) -> Tensor | None:
         """(N,), if the rows were given ids."""
-        return self._table.snapshot.rows.get("ids")
+        return self._current.rows.get("ids")
 
     @property
     def groups(self) -> Tensor | None:
         """(N,), if the rows were given groups."""
-        return self._table.snapshot.rows.get("groups")
+        return self._current.rows.get("groups")
 
     @property
     def weights(self) -> Tensor | None:
         """(N,), if the rows were given weights."""
-        return self._table.snapshot.rows.get("weights")
+        return self._current.rows.get("weights")
 
     @property
     def device(self) -> torch.device:
@@ -246,7 +247,8 @@ class Bank(nn.Module):
         """
         self._table.adopt(self._no_rows())
 
-    def _to_answer_from(self) -> Snapshot:
+    @property
+    def _current(self) -> Snapshot:
         """The rows as they are now, with their keys packed or not."""
         if torch.compiler.is_exporting():
             self._trim()

@@ -112,8 +112,6 @@ class Table:
 
     def packed(self) -> Snapshot:
         """The snapshot, with a key for each row, in their order."""
-        if (state := self.snapshot).key_slots is None:
-            return state
         with self.lock, plain_tensors():
             state = self.snapshot
             if state.key_slots is not None:

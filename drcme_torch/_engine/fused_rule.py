@@ -1,6 +1,5 @@
 """Which options the fused kernels can serve, and those options as plain numbers."""
 
-
 import torch
 from torch import Tensor
 

@@ -160,7 +160,8 @@ def test_packing_the_keys_keeps_the_calibration_and_a_pending_gradient():
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("leave", ["remove", "update", "evict"])
 def test_an_exported_program_holds_no_key_that_left(leave, strict):
-    head, keys, file = DRCMELayer(2, capacity=200).eval(), torch.randn(200, 2), io.BytesIO()
+    head = DRCMELayer(2, capacity=200, learn=["prototypes"] * (leave != "update")).eval()
+    keys, file = torch.randn(200, 2), io.BytesIO()
     keys[0] = 1234.5678
     head.bank.add(keys, torch.randn(200), range(200))
     {
