@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Unpack
 
 import torch
@@ -34,6 +35,7 @@ from ._inputs.request import Support
 from ._inputs.settings import Settings
 from ._learning import calibration
 from ._learning.criterion import Criterion, Reduction
+from ._learning.error_rate import with_rho_by_errors
 from ._learning.grid import complete_grid
 from ._learning.loss import loss_of
 from ._learning.probabilities import calibrated
@@ -525,9 +527,12 @@ class DRCMELayer(LayerState):
 
     @through_cpu
     def _estimate(self, queries: Tensor, *rows: Any) -> Tensor:
-        estimate = estimate_or_nan if self.training else operator.estimate
-        support = self._support(queries, *rows)
-        return self._calibrated(estimate(queries, support, self._answering()), support)
+        support, options = self._support(queries, *rows), self._answering()
+        if not self.training:
+            return self._calibrated(operator.estimate(queries, support, options), support)
+        if options.num_classes and options.rho_unit in self._learnt:
+            return with_rho_by_errors(partial(estimate_or_nan, queries, support), options)
+        return estimate_or_nan(queries, support, options)
 
     def _calibrated(self, estimate: Tensor, support: Support) -> Tensor:
         known = support.calibration

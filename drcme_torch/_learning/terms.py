@@ -13,6 +13,7 @@ from .._engine.readouts import Estimate
 from .._inputs.options import Options
 from .._inputs.request import Support
 from .._solvers.losses import prediction_losses
+from .error_rate import smooth_choice
 from .formulas import TINY, low_share, noisiness
 from .peers import Peers
 
@@ -20,8 +21,6 @@ from .peers import Peers
 TOLERANCE = 0.4
 # The floor of their share: an outlier, with which no row agrees, has little pull.
 REAL_FLOOR = 0.01
-# Probabilities to this power give a smooth error rate. Log loss would grow rho to sharpen them.
-SHARPNESS = 8.0
 
 
 def class_peer_losses(peers: Peers, targets: Tensor) -> Tensor:
@@ -117,5 +116,5 @@ def solver_errors(points: Tensor, targets: Tensor, tags: Tensor, options: Option
     if options.num_classes is None:
         errors = relative_errors(estimate, truth, options)
     else:
-        errors = 1 - (SHARPNESS * estimate).softmax(1).gather(1, truth[:, None])[:, 0]
+        errors = 1 - smooth_choice(estimate).gather(1, truth[:, None])[:, 0]
     return nothing.masked_scatter(scored, errors.to(nothing))

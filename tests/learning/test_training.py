@@ -251,7 +251,7 @@ def test_rho_finds_the_value_that_predicts_best(route, decay, start, scale):
     assert error(float(head.rho)) < 1.02 * best < error(start)
 
 
-@pytest.mark.parametrize("route", ["loss", "output"])
+@pytest.mark.parametrize("route", ["loss", "cross-entropy", "smooth error"])
 @pytest.mark.parametrize("start", [0.01, 4.0])
 def test_rho_for_classes_follows_the_error_rate_under_wrong_labels(route, start):
     labels = torch.arange(12_000) % 4
@@ -264,7 +264,10 @@ def test_rho_for_classes_follows_the_error_rate_under_wrong_labels(route, start)
         rows = torch.randperm(2000)[:256]
         if route == "loss":
             return head.loss(points[rows], noisy[rows])
-        return F.nll_loss((8 * head(points[2000 + rows])).softmax(1), labels[2000 + rows])
+        output, truth = head(points[2000 + rows]), labels[2000 + rows]
+        if route == "cross-entropy":
+            return F.cross_entropy(output, truth)
+        return F.nll_loss((8 * output).softmax(1), truth)
 
     def error(rho):
         estimate = drcme(
@@ -274,6 +277,30 @@ def test_rho_for_classes_follows_the_error_rate_under_wrong_labels(route, start)
 
     fit(head.parameters(), loss, steps=100, rate=0.15)
     assert error(float(head.rho)) < 1.02 * min(map(error, (0.01, 0.03, 0.1, 0.3))) < error(1.0)
+
+
+@pytest.mark.parametrize("criterion", [F.cross_entropy, F.nll_loss])
+@pytest.mark.parametrize(("unit", "decay"), [("rho_spacing", 2), ("rho_ratio", 0), ("rho", 2)])
+def test_a_learnt_rho_alone_gets_the_gradient_of_the_error_rate(criterion, unit, decay):
+    keys, queries = torch.randn(2, 60, 3, dtype=torch.float64)
+    labels, weight = torch.arange(60) % 3, torch.tensor([0.5, 1, 3]).double()
+    truth, rho = labels.where(labels.roll(1) + keys[:, 0] < 2, -100), torch.tensor(0.1).double()
+    shared = {"num_classes": 3, "decay": decay, "dtype": torch.float64}
+    learnt = DRCMELayer(3, **{unit: 0.1}, learn=["rho"], **shared)
+    given = DRCMELayer(3, **{unit: nn.Parameter(rho)}, **shared)
+    queries.requires_grad_()
+    outputs = [head(queries, keys, labels) for head in (learnt, given)]
+    torch.testing.assert_close(*outputs)
+
+    def gradient(loss, tensor):
+        return torch.autograd.grad(loss, tensor, retain_graph=True)[0]
+
+    losses = [criterion(output, truth, weight) for output in outputs]
+    torch.testing.assert_close(*(gradient(loss, queries) for loss in losses))
+    errors = F.nll_loss((8 * outputs[1]).softmax(1), truth, weight)
+    expected = rho * gradient(errors, *given.parameters())
+    assert expected != 0
+    torch.testing.assert_close(gradient(losses[0], *learnt.parameters()), expected)
 
 
 @pytest.mark.parametrize(("rho", "sign"), [(0.5, -1), (3.0, 1)])
