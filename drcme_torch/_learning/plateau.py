@@ -10,6 +10,8 @@ from torch import Tensor
 FALLING_EDGE, FLAT_EDGE = 1.0, 2.0
 # Where the error is quite flat, this is enough to move Adam, and too little to slow it later.
 LEAST_SLOPE = 1e-5
+# Where it is ragged, one batch can have a slope of millions, after which Adam hardly moves.
+MOST_SLOPE = 1.0
 
 
 def off_the_plateau(rho_spacing: Tensor, decay: float) -> Tensor:
@@ -30,4 +32,5 @@ class _Downhill(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient.abs().clamp_min(LEAST_SLOPE).where(ctx.saved_tensors[0], gradient), None
+        downhill = gradient.abs().clamp(LEAST_SLOPE, MOST_SLOPE)
+        return downhill.where(ctx.saved_tensors[0], gradient), None

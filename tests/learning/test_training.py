@@ -310,3 +310,10 @@ def test_only_on_the_plateau_is_the_gradient_of_rho_turned(rho, sign):
     (-value).backward()
     assert value.item() == pytest.approx(rho)
     assert head.log_rho_spacing.grad.item() == pytest.approx(sign * rho)
+
+
+def test_a_spike_on_the_plateau_does_not_stall_adam():
+    head = DRCMELayer(1, rho_spacing=5.0, decay=0, learn=["rho"])
+    slopes = iter([0.4, -1e7] + [0.4] * 28)
+    fit(head.parameters(), lambda: next(slopes) * head.options.rho_spacing, steps=30, rate=0.15)
+    assert head.rho < 1
