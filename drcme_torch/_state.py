@@ -16,6 +16,7 @@ from ._bank.stored import check_kind
 from ._engine.membership import k_of, rho_of
 from ._inputs.options import NAMES, Options, check_count
 from ._inputs.settings import Settings, Values, as_names, learnt_unit, storable
+from ._learning.memory import Memory
 from ._learning.plateau import off_the_plateau
 from ._learning.prototypes import Prototypes
 from ._runtime.devices import working_device
@@ -57,6 +58,7 @@ class LayerState(nn.Module):
             self.register_parameter(f"log_{unit}", nn.Parameter(like.new_empty(())))
         self.bank = Bank(schema, capacity, distributed, like)
         self.prototypes = Prototypes(schema, options, like) if "prototypes" in names else None
+        self._memory = Memory()
         self._configure(settings)
         self._start_learnt()
 
@@ -86,6 +88,7 @@ class LayerState(nn.Module):
             0.5
         """
         self._start_learnt()
+        self._memory = Memory()
         if self.prototypes is not None:
             self.prototypes.reset_parameters()
 
@@ -98,10 +101,13 @@ class LayerState(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         given, tuned = storable(self._settings.given), storable(self._settings.tuned)
-        return StoredLayer([self.in_features, self.out_features], given, tuned).packed()
+        widths = [self.in_features, self.out_features]
+        return StoredLayer(widths, given, tuned, self._memory.rows).packed()
 
     def set_extra_state(self, state: Any) -> None:
-        self._configure(self._after_loading(as_stored(state)))
+        stored = as_stored(state)
+        self._configure(self._after_loading(stored))
+        self._memory = Memory(None if self.prototypes is None else stored.memory)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Refuse a checkpoint before any of it is loaded."""

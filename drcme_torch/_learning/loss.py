@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .._bank import processes
+from .._bank.rows import Rows
 from .._inputs import checks
 from .._inputs.checks import Labels
 from .._inputs.options import SETTINGS, Options
@@ -18,6 +19,7 @@ from .._solvers.losses import prediction_losses
 from . import fused_loss, terms
 from .criterion import Criterion
 from .formulas import PEER_WEIGHT
+from .memory import MEMORY_ROWS, Memory, of_the_batch
 from .peers import Peers
 
 if TYPE_CHECKING:
@@ -78,7 +80,7 @@ def _plain_losses(
 def _training_losses(
     head: "DRCMELayer", points: Tensor, targets: Tensor, tags: Tensor | None, criterion: Criterion
 ) -> Tensor:
-    options, prototypes = head.options, head.prototypes
+    options, prototypes, given_tags = head.options, head.prototypes, tags
     tags = torch.arange(len(points), device=points.device) if tags is None else tags
     targets = (
         criterion.smoothed(targets, points) if options.num_classes else checks.widened(targets)
@@ -94,7 +96,14 @@ def _training_losses(
     if not len(points) or not checks.all_finite(points):
         # Not finite, so that a gradient scaler skips the step.
         return math.nan * (points.sum(1) + (0 if estimate is None else estimate.sum()))
-    losses = criterion.weighted(_in_parts(points, targets, tags, options), targets)
+    crowd = None
+    if prototypes is not None and options.num_classes is None:
+        # Only for a mean: a caller who joins the rows' losses may mean to leave some rows out.
+        if len(points) < MEMORY_ROWS and criterion.reduction == "mean":
+            crowd = head._memory.extended(points, targets, given_tags, prototypes.keys)
+        else:  # The short last batch of an epoch must not meet that of the epoch before.
+            head._memory = Memory()
+    losses = criterion.weighted(_in_parts(points, targets, tags, options, crowd), targets)
     if estimate is None:
         return losses
     if options.num_classes is None:
@@ -102,21 +111,30 @@ def _training_losses(
     return PEER_WEIGHT * losses + terms.class_prototype_losses(estimate, targets, criterion.weight)
 
 
-def _in_parts(points: Tensor, targets: Tensor, tags: Tensor, options: Options) -> Tensor:
+def _in_parts(
+    points: Tensor, targets: Tensor, tags: Tensor, options: Options, crowd: Rows | None
+) -> Tensor:
     count = math.ceil(len(points) / MAX_PEERS)
     if count == 1:
-        return _peer_losses(points, targets, tags, options)
+        return _peer_losses(points, targets, tags, options, crowd)
     parts = zip(*(column.tensor_split(count) for column in (points, targets, tags)), strict=True)
     return torch.cat(
         [checkpoint(_peer_losses, *part, options, use_reentrant=False) for part in parts]
     )
 
 
-def _peer_losses(points: Tensor, targets: Tensor, tags: Tensor, options: Options) -> Tensor:
+def _peer_losses(
+    points: Tensor, targets: Tensor, tags: Tensor, options: Options, crowd: Rows | None = None
+) -> Tensor:
+    """`crowd` is the batch followed by earlier rows, where those are peers too."""
     if options.smoothing is not None and options.smoothing == 0:
         return terms.solver_errors(points, targets, tags, options)
     term = terms.class_peer_losses if options.num_classes else terms.real_peer_losses
-    losses = term(Peers(points, tags, options), targets)
+    if crowd is None:
+        losses = term(Peers(points, tags, options), targets)
+    else:
+        every = term(Peers(crowd["keys"], crowd["tags"], options), crowd["targets"])
+        losses = of_the_batch(every, len(points))
     if _needs_solver(options):
         losses = losses + SOLVER_WEIGHT * terms.solver_errors(points, targets, tags, options)
     return losses

@@ -1,0 +1,122 @@
+"""The rows of earlier steps, as peers of a small batch of real targets."""
+
+import copy
+
+import pytest
+import torch
+
+from drcme_torch import DRCMELayer
+
+
+def draw(rows=16, outputs=()):
+    return torch.randn(rows, 5).double().requires_grad_(), torch.randn(rows, *outputs).double()
+
+
+def layer(*outputs, learn=("prototypes",), **options):
+    return DRCMELayer(5, *outputs, learn=learn, dtype=torch.float64, **options)
+
+
+def step(head, *batch, **arguments):
+    loss = head.loss(*batch, **arguments)
+    head.zero_grad()
+    loss.sum().backward()
+    torch.optim.SGD(head.parameters(), lr=0.01).step()
+    return loss.detach()
+
+
+def forgetful(head):
+    twin = layer(head.out_features)
+    twin.prototypes = copy.deepcopy(head.prototypes)
+    return twin
+
+
+def added_by_memory(head, *batch, **arguments):
+    return (head.loss(*batch, **arguments) - forgetful(head).loss(*batch, **arguments)).sum()
+
+
+@pytest.mark.parametrize("outputs", [(), (3,)])
+@pytest.mark.parametrize(("size", "steps"), [(16, 2), (100, 4)])
+def test_a_batch_learns_as_a_part_of_the_latest_256_rows(outputs, size, steps):
+    head, peers_only = layer(*outputs), layer(*outputs, learn=[])
+    batches = [draw(size, outputs) for _ in range(steps + 1)]
+    for batch in batches[:0:-1]:
+        step(head, *batch)
+    points, targets = batches[0]
+    together = (torch.cat(column)[:256] for column in zip(*batches, strict=True))
+    losses = peers_only.loss(*together, reduction="none")
+    alone, added = peers_only.loss(points, targets), added_by_memory(head, points, targets)
+    torch.testing.assert_close(added, losses[:size].mean() - alone)
+    torch.testing.assert_close(
+        torch.autograd.grad(added, points), torch.autograd.grad(losses.sum() / size - alone, points)
+    )
+
+
+def test_between_two_steps_a_batch_keeps_its_loss():
+    head, batch = layer(), draw()
+    step(head, *draw())
+    first = head.loss(*batch)
+    head.loss(*draw())
+    head.loss(batch[0] * torch.inf, batch[1])
+    assert head.loss(*batch) == first
+
+
+@pytest.mark.parametrize("told_by", ["id", "rare target", "target and place"])
+def test_a_row_is_not_judged_by_its_own_copy(told_by):
+    (points, targets), ids = draw(28), torch.arange(28)
+    if told_by == "target and place":
+        targets[12:16] = 1
+    batch = [points[12:], targets[12:], ids[12:] if told_by == "id" else None]
+    if told_by != "target and place":
+        batch[0] = draw()[0]
+    if told_by == "id":
+        batch[1] = draw()[1]
+    added = []
+    for rows in (slice(16), slice(12)):  # With the four rows that come again, and without.
+        head = layer()
+        step(head, points[rows], targets[rows], ids[rows] if told_by == "id" else None)
+        added.append(added_by_memory(head, *batch))
+    assert added[0].abs() > 1e-3
+    torch.testing.assert_close(*added)
+
+
+def test_a_table_that_fits_in_the_memory_is_not_judged_by_it():
+    head, (points, targets) = layer(), draw(64)
+    for rows in torch.arange(64).split(16):
+        step(head, points[rows], targets[rows])
+    for rows in torch.randperm(64).split(16):
+        assert added_by_memory(head, points[rows], targets[rows]) == 0
+        step(head, points[rows], targets[rows])
+
+
+def test_whole_number_targets_keep_a_memory():
+    head, (points, _) = layer(), draw(32)
+    targets = torch.arange(16).double() % 8
+    step(head, points[:16], targets)
+    assert added_by_memory(head, points[16:], targets).abs() > 1e-3
+
+
+@pytest.mark.parametrize(("rows", "reduction"), [(256, "mean"), (16, "sum"), (16, "none")])
+def test_a_large_batch_and_other_reductions_use_no_memory_and_leave_none(rows, reduction):
+    head = layer()
+    step(head, *draw())
+    assert added_by_memory(head, *draw(rows), reduction=reduction) == 0
+    assert added_by_memory(head, *draw()) == 0
+
+
+def test_a_checkpoint_resumes_exactly_and_a_reset_forgets():
+    head, resumed = layer(), layer()
+    for _ in range(3):
+        step(head, *draw())
+        step(resumed, *draw())
+    resumed.load_state_dict(head.state_dict())
+    for batch in (draw(), draw()):
+        assert step(resumed, *batch) == step(head, *batch)
+    head.reset_parameters()
+    assert added_by_memory(head, *draw()) == 0
+
+
+def test_the_memory_follows_a_change_of_precision():
+    head = layer()
+    step(head, *draw())
+    loss = step(head.float(), *(column.float() for column in draw()))
+    assert loss.dtype == torch.float32 and loss.isfinite()
