@@ -1,4 +1,4 @@
-"""python -m experiments.study [clean | wrong | tables | outliers | episodes | rho | robustness]"""
+"""python -m experiments.study [PART ...]: compare the head with other heads."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Compare the head with other heads.")
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(names)}; by default all")
-    add("--settings", nargs="+", choices=SETTINGS, help="only these rows of the first four parts")
+    add("--settings", nargs="+", choices=SETTINGS, help="only these rows of the first five parts")
     add("--seeds", type=int, default=3)
     add("--budget", type=float, default=1.0, help="a factor on every run's steps")
     add("--out", type=Path, default=Path("runs/study"), help="for runs, tables and plots")

@@ -23,7 +23,20 @@ def build_head(name: str, width: int, num_classes: int | None, corrupted: bool) 
     layer = DRCMELayer(
         width, num_classes=num_classes, learn=[] if name == "peers" else ["prototypes"]
     )
+    if name == "forgetful":
+        return WithoutMemory(layer)
     return OutputLoss(layer, robust=False) if name == "swap" else layer
+
+
+class WithoutMemory(nn.Module):
+    """`head.loss` with the batch alone as peers."""
+
+    def __init__(self, layer: DRCMELayer) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def loss(self, embeddings: Tensor, targets: Tensor) -> Tensor:
+        return self.layer.loss(embeddings, targets, reduction="none").mean()
 
 
 class OutputLoss(nn.Module):

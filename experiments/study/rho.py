@@ -1,13 +1,12 @@
 """Fine-tune rho by gradient on a frozen encoder, from ten times too large and too small."""
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 from torch.nn import functional as F
 
 from ..datasets import Split
@@ -16,101 +15,121 @@ from .report import band, markdown, panels, save, spread
 from .runs import Embedded, Run, Study
 from .settings import SETTINGS
 
-NAMES = ("california-outliers", "power_plant-outliers", "mnist-wrong-40", "banking-wrong-40")
-GRID = np.geomspace(0.01, 1, 11).tolist()
-STARTS = {"from ρ × 10": 10.0, "from ρ / 10": 0.1}
+
+class Case(NamedTuple):
+    """A setting, on the embedding that `head.loss` trained or on its raw features."""
+
+    name: str
+    raw: bool = False
+
+    @property
+    def title(self) -> str:
+        setting = SETTINGS[self.name]
+        return setting.title + ", raw" * self.raw + " †" * setting.held_out
+
+
+CASES = (
+    Case("california-outliers"),
+    Case("power_plant-outliers"),
+    Case("mnist-wrong-40"),
+    Case("banking-wrong-40"),
+    Case("mnist-100"),
+    Case("banking"),
+    Case("banking-10", raw=True),
+    Case("mfeat_factors-wrong-40"),
+    Case("adult"),
+    Case("omniglot"),
+)
+# For each decay, the grid ends where most queries would have no mandatory row.
+GRIDS = {2: np.geomspace(0.01, 1, 11).tolist(), 0: np.geomspace(0.02, 2, 11).tolist()}
+STARTS = (10.0, 0.1)
 # Bank rows leave themselves out, and carry the bank's wrong targets.
-QUERIES = ("bank", "validation")
-STEPS, BATCH_SIZE, RATE = 200, 256, 0.1
-
-
-def smooth_error(output: Tensor, labels: Tensor) -> Tensor:
-    return 1 + F.nll_loss((8 * output).softmax(1), labels)
-
-
-LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "absolute error": F.l1_loss,
-    "smooth error": smooth_error,
-    "cross-entropy": F.cross_entropy,
-}
+ROUTES = ("validation rows", "bank rows", "`head.loss`")
+STEPS, BATCH_SIZE, RATE = 150, 256, 0.15
 
 
 def report(study: Study) -> str:
-    figure, grid = panels(1, len(NAMES))
-    rows = []
-    for name, axes in zip(NAMES, grid[0], strict=True):
-        runs, title = tuned_runs(study, name, "loss"), SETTINGS[name].title
-        losses = list(LOSSES)[1:] if runs[0].num_classes else list(LOSSES)[:1]
-        results = [run.remembered("rho", partial(measure, losses)) for run in runs]
-        best_rhos, best_errors = np.transpose([result["best"] for result in results])
-        band(axes, GRID, [result["curve"] for result in results], label="grid", color="gray")
-        axes.set(title=title, xlabel="rho_spacing", ylabel="test error", xscale="log")
-        plain = _excess([result["plain"] for result in results], best_errors)
-        for loss in losses:
-            for queries in QUERIES:
-                row = [title, spread(best_rhos), plain, f"{loss}, {queries} rows"]
-                for start, marker in zip(STARTS, "<>", strict=True):
-                    rhos, errors = np.transpose([r[loss][queries][start] for r in results])
-                    row += [spread(rhos), _excess(errors, best_errors)]
-                    if loss == losses[0]:
-                        axes.scatter(rhos, errors, marker=marker, label=f"{queries} rows, {start}")
-                rows.append(row)
+    figure, grid = panels(math.ceil(len(CASES) / 4), 4)
+    tables: dict[int, list[list[str]]] = {decay: [] for decay in GRIDS}
+    for case, axes in zip(CASES, grid.flat, strict=False):
+        axes.set(title=case.title, xlabel="rho_spacing", ylabel="test error", xscale="log")
+        for (decay, rhos), color in zip(GRIDS.items(), ("C0", "C1"), strict=True):
+            results = [
+                run.remembered(f"rho-{decay}{'-raw' * case.raw}", partial(measure, case, decay))
+                for run in tuned_runs(study, case.name, "loss")
+            ]
+            tables[decay].append([case.title, *_cells(results)])
+            curves = [result["curve"] for result in results]
+            band(axes, rhos, curves, label=f"decay {decay}", color=color)
+            ends = np.concatenate([result["validation rows"] for result in results])
+            axes.scatter(ends[:, 0].clip(rhos[0]), ends[:, 1], color=color, marker="x")
+    for unused in grid.flat[len(CASES) :]:
+        unused.remove()
     save(figure, study.out / "rho.png")
-    titles = [title for start in STARTS for title in (start, "excess")]
-    return markdown(["", "grid's ρ", "excess at ρ = 0", "learnt by", *titles], rows)
+    header = ["grid's ρ", "its error", "ρ = 0", *ROUTES]
+    return "\n\n".join(markdown([f"decay {d}", *header], rows) for d, rows in tables.items())
 
 
-def measure(losses: list[str], run: Run) -> dict[str, Any]:
+def _cells(results: list[dict[str, Any]]) -> list[str]:
+    """Each route is shown by the start that ended with more test error, over the seeds."""
+    best_rhos, best_errors = np.transpose([result["best"] for result in results])
+    errors = [np.array([result["plain"] for result in results])]
+    for route in ROUTES:
+        by_start = np.array([result[route] for result in results])[..., 1].T
+        errors.append(max(by_start, key=lambda ends: (ends / best_errors).mean()))
+    excesses = [spread(100 * (ends / best_errors - 1), 1) for ends in errors]
+    return [spread(best_rhos), spread(best_errors, 3 if best_errors.max() < 1 else 2), *excesses]
+
+
+def measure(case: Case, decay: int, run: Run) -> dict[str, Any]:
     """Test errors: over the grid, at its best point on validation rows, at 0, and as learnt."""
-    embedded = chosen(run)
+    embedded = (
+        Embedded(nn.Sequential(nn.Flatten()), run.data, run.num_classes)
+        if case.raw
+        else chosen(run)
+    )
+    rhos, error_at = GRIDS[decay], partial(_error, embedded, decay)
     on_validation, curve = (
-        [_error(embedded, rho, split) for rho in GRID]
-        for split in (embedded.validation, embedded.test)
+        [error_at(split, rho) for rho in rhos] for split in (embedded.validation, embedded.test)
     )
     best = int(np.argmin(on_validation))
     results: dict[str, Any] = {
         "curve": curve,
-        "best": [GRID[best], curve[best]],
-        "plain": _error(embedded, 0.0, embedded.test),
+        "best": [rhos[best], curve[best]],
+        "plain": error_at(embedded.test, 0.0),
     }
     torch.manual_seed(run.seed)
     steps = math.ceil(run.study.budget * STEPS)
-    for loss in losses:
-        results[loss] = {
-            queries: {
-                start: learn(embedded, factor * GRID[best], queries == "bank", loss, steps)
-                for start, factor in STARTS.items()
-            }
-            for queries in QUERIES
-        }
+    for route in ROUTES:
+        ends = [learn(embedded, decay, factor * rhos[best], route, steps) for factor in STARTS]
+        results[route] = [(rho, error_at(embedded.test, rho)) for rho in ends]
     return results
 
 
-def learn(
-    embedded: Embedded, start: float, own_rows: bool, loss: str, steps: int
-) -> tuple[float, float]:
-    """The rho that gradient descent finds, and its test error."""
-    head = embedded.layer(decay=2, rho_spacing=start, learn=["rho"]).train()
-    split = embedded.train if own_rows else embedded.validation
+def learn(embedded: Embedded, decay: int, start: float, route: str, steps: int) -> float:
+    """The rho that gradient descent finds, by cross-entropy or absolute error on the output."""
+    head = embedded.layer(decay=decay, rho_spacing=start, learn=["rho"]).train()
+    split = embedded.validation if route == "validation rows" else embedded.train
+    criterion = F.cross_entropy if embedded.num_classes else F.l1_loss
     optimiser = torch.optim.Adam(head.parameters(), RATE, betas=(0.9, 0.9))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for _ in range(steps):
         rows = torch.randperm(len(split.targets))[:BATCH_SIZE]
-        answers = head(split.inputs[rows], ids=rows if own_rows else None)
+        queries, targets = split.rows(rows)
+        if route == "`head.loss`":
+            loss = head.loss(queries, targets)
+        else:
+            loss = criterion(head(queries, ids=rows if route == "bank rows" else None), targets)
         optimiser.zero_grad()
-        LOSSES[loss](answers, split.targets[rows]).backward()
+        loss.backward()
         optimiser.step()
         schedule.step()
-    return float(head.rho), _error(embedded, float(head.rho), embedded.test)
+    return float(head.rho)
 
 
-def _error(embedded: Embedded, rho: float, split: Split) -> float:
+def _error(embedded: Embedded, decay: int, split: Split, rho: float) -> float:
     """The percentage of wrong classes, or the mean absolute error."""
-    head = embedded.layer(decay=2, rho_spacing=rho)
+    head = embedded.layer(decay=decay, rho_spacing=rho)
     if embedded.num_classes:
         return error(head, split)
     return float(F.l1_loss(head(split.inputs), split.targets))
-
-
-def _excess(errors: Any, best: Any) -> str:
-    return f"{spread(100 * (np.array(errors) / best - 1), 1)} %"

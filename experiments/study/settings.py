@@ -27,6 +27,7 @@ class Setting:
     rates: tuple[float, ...] = (6e-3, 2e-2)
     batch_size: int = 128
     corruption: float = 0.0  # The share of wrong labels, or of outliers.
+    flipped: bool = False  # A wrong label is always the next class, not a random one.
     augmented: bool = False
     width: int = 16
     held_out: bool = False  # No constant of the training rules was chosen on its data.
@@ -35,9 +36,11 @@ class Setting:
         """Only the training targets are ever corrupted."""
         torch.manual_seed(seed)
         drawn = self.draw(sources)
-        return drawn._replace(
-            train=with_wrong_targets(drawn.train, self.corruption, count_classes(drawn))
-        )
+        classes, truth = count_classes(drawn), drawn.train.targets
+        train = with_wrong_targets(drawn.train, self.corruption, classes)
+        if self.flipped and classes:
+            train = train._replace(targets=(truth + (train.targets != truth)) % classes)
+        return drawn._replace(train=train)
 
     def encoder(self, features: int, bfloat16: bool) -> nn.Module:
         if self.kind == "image":
@@ -53,13 +56,14 @@ def count_classes(drawn: Data) -> int | None:
 
 def _with_wrong_labels(name: str, setting: Setting) -> dict[str, Setting]:
     return {
-        f"{name}-wrong-{percent}": replace(
+        f"{name}-{kind}-{percent}": replace(
             setting,
-            title=f"{setting.title}, {percent} % wrong",
+            title=f"{setting.title}, {percent} % {kind}",
             corruption=percent / 100,
+            flipped=kind == "flipped",
             heads=(*CLEAN_HEADS, "robust"),
         )
-        for percent in (20, 40)
+        for kind, percent in (("wrong", 20), ("wrong", 40), ("flipped", 30))
     }
 
 
@@ -107,6 +111,17 @@ OUTLIERS = {
     )
     for name in REAL_TABLES
 }
+SMALL_BATCHES = {
+    f"{name}-batch-16": replace(
+        _table(name),
+        title=f"{name}, batches of 16",
+        steps=2000,
+        heads=("linear", "forgetful", "loss"),
+        rates=(2e-3, 6e-3),
+        batch_size=16,
+    )
+    for name in REAL_TABLES
+}
 BACKGROUND = replace(
     _CHARACTERS,
     title="Omniglot, background",
@@ -114,4 +129,4 @@ BACKGROUND = replace(
     steps=800,
     heads=("linear", "nca", "swap", "loss"),
 )
-SETTINGS = CLEAN | WRONG | TABLES | OUTLIERS | {"background": BACKGROUND}
+SETTINGS = CLEAN | WRONG | TABLES | OUTLIERS | SMALL_BATCHES | {"background": BACKGROUND}

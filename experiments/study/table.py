@@ -7,7 +7,7 @@ import numpy as np
 from .methods import errors_over_seeds
 from .report import markdown, spread
 from .runs import Study
-from .settings import CLEAN, OUTLIERS, SETTINGS, TABLES, WRONG, Setting
+from .settings import CLEAN, OUTLIERS, SETTINGS, SMALL_BATCHES, TABLES, WRONG, Setting
 
 # A column is a head to train through and a way to answer.
 Columns = dict[str, tuple[str, str]]
@@ -43,6 +43,11 @@ GROUPS: dict[str, tuple[dict[str, Setting], Columns, Columns]] = {
         LOSS | {"linear, absolute": ("robust", "own")} | BOOSTED,
         UNTUNED | PROTOTYPES | {"linear, bank": ("robust", "bank")},
     ),
+    "batches": (
+        SMALL_BATCHES,
+        LOSS | {"no memory": ("forgetful", "bank"), "linear": ("linear", "own")} | ON_LINEAR,
+        {},
+    ),
 }
 
 
@@ -50,9 +55,9 @@ def report(group: str, study: Study, names: Sequence[str] | None = None) -> str:
     settings, heads, causes = GROUPS[group]
     rows = [name for name in settings if names is None or name in names]
     rows.sort(key=lambda name: settings[name].held_out)
-    with_ratios = group in ("tables", "outliers")
-    tables = [_table(study, rows, columns, with_ratios) for columns in (heads, LOSS | causes)]
-    return "\n\n".join(tables)
+    with_ratios = group in ("tables", "outliers", "batches")
+    tables = [heads, LOSS | causes] if causes else [heads]
+    return "\n\n".join(_table(study, rows, columns, with_ratios) for columns in tables)
 
 
 def _table(study: Study, names: list[str], columns: Columns, with_ratios: bool) -> str:

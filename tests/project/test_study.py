@@ -60,12 +60,17 @@ def report(sources, part, *arguments, budget=0.1):
     return [row for row in numbers if row]
 
 
-@pytest.mark.parametrize(("name", "share"), [("mnist-wrong-40", 0.4), ("concrete-outliers", 0.1)])
+@pytest.mark.parametrize(
+    ("name", "share"),
+    [("mnist-wrong-40", 0.4), ("banking-flipped-30", 0.3), ("concrete-outliers", 0.1)],
+)
 def test_only_training_targets_are_corrupted(sources, name, share):
     torch.manual_seed(0)
     clean, data = SETTINGS[name].draw(sources), SETTINGS[name].data(sources, 0)
     changed = [(a.targets != b.targets).float().mean() for a, b in zip(clean, data, strict=True)]
     assert changed == [pytest.approx(share, abs=0.04), 0, 0]
+    if SETTINGS[name].flipped:
+        assert ((data.train.targets - clean.train.targets) % 4).unique().tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -113,6 +118,11 @@ def test_every_regressor_learns_and_a_second_call_trains_nothing(sources, monkey
     assert report(sources, "tables", "--settings", "concrete", budget=0.3) == tables
 
 
+def test_small_batches_train_with_the_memory_and_without(sources):
+    errors = report(sources, "batches", "--settings", "concrete-batch-16", budget=0.03)[0]
+    assert len(errors) == 4 and max(errors) < 0.7 and errors[0] != errors[1]
+
+
 def test_every_classifier_learns_despite_wrong_labels(sources):
     errors = report(sources, "wrong", "--settings", "banking-wrong-20")[0]
     assert len(errors) == 6 and max(errors) < 10
@@ -125,14 +135,16 @@ def test_episodes_of_unseen_classes_beat_chance(sources, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("part", "module", "name", "shape"),
+    ("part", "module", "constant", "only", "shape"),
     [
-        ("rho", rho, "concrete-outliers", (2, 6)),
-        ("rho", rho, "banking-wrong-20", (4, 6)),
-        ("robustness", robustness, "banking-wrong-20", (3, 3)),
+        ("rho", rho, "CASES", rho.Case("concrete-outliers"), (2, 6)),
+        ("rho", rho, "CASES", rho.Case("banking-wrong-20", raw=True), (2, 6)),
+        ("robustness", robustness, "NAMES", "banking-wrong-20", (3, 3)),
     ],
 )
-def test_each_measurement_gives_a_table_and_a_plot(sources, monkeypatch, part, module, name, shape):
-    monkeypatch.setattr(module, "NAMES", (name,))
+def test_each_measurement_gives_a_table_and_a_plot(
+    sources, monkeypatch, part, module, constant, only, shape
+):
+    monkeypatch.setattr(module, constant, (only,))
     assert torch.tensor(report(sources, part)).shape == shape
     assert (sources.folder / f"{part}.png").stat().st_size > 5000
