@@ -54,8 +54,5 @@ class _ByErrors(torch.autograd.Function):
         wanted = _wanted(logs.double(), gradient)
         with torch.enable_grad():
             errors = -(wanted * smooth_choice(logs)).sum()
-        return (
-            gradient,
-            None,
-            *torch.autograd.grad(errors, stand_in, retain_graph=True, materialize_grads=True),
-        )
+        (slope,) = torch.autograd.grad(errors, stand_in, retain_graph=True, materialize_grads=True)
+        return gradient, None, slope
