@@ -28,7 +28,8 @@ def with_rho_by_errors(estimate: Callable[[Options], Tensor], options: Options) 
     if not (isinstance(rho, Tensor) and rho.requires_grad):
         return estimate(options)
     stand_in = rho.detach().requires_grad_()
-    return _ByErrors.apply(estimate(options.changed({options.rho_unit: stand_in})), stand_in, rho)
+    logs = estimate(options.changed({options.rho_unit: stand_in}))
+    return _ByErrors.apply(logs, stand_in, rho) if logs.requires_grad else logs
 
 
 def _wanted(logs: Tensor, gradient: Tensor) -> Tensor:

@@ -303,6 +303,13 @@ def test_a_learnt_rho_alone_gets_the_gradient_of_the_error_rate(criterion, unit,
     torch.testing.assert_close(gradient(losses[0], *learnt.parameters()), expected)
 
 
+@pytest.mark.parametrize(("rows", "smoothing"), [(0, None), (5, 0)])
+def test_a_rho_that_bears_on_no_answer_gets_a_gradient_of_zero(rows, smoothing):
+    head = DRCMELayer(3, num_classes=2, decay=0, smoothing=smoothing, learn=["rho"])
+    head(torch.randn(rows, 3), torch.randn(20, 3), torch.arange(20) % 2).sum().backward()
+    assert head.log_rho_spacing.grad == 0
+
+
 @pytest.mark.parametrize(("rho", "sign"), [(0.5, -1), (3.0, 1)])
 def test_only_on_the_plateau_is_the_gradient_of_rho_turned(rho, sign):
     head = DRCMELayer(1, rho_spacing=rho, decay=2, learn=["rho"])
