@@ -250,17 +250,18 @@ class Bank(nn.Module):
     @property
     def _current(self) -> Snapshot:
         """The rows as they are now, with their keys packed or not."""
-        if torch.compiler.is_exporting():
-            self._trim()
+        if torch.compiler.is_compiling():
+            self._trim_for_export()
         return self._table.snapshot
 
-    def _trim(self) -> None:
+    def _trim_for_export(self) -> None:
         """An exported program must hold no row that left. Export does not trace other threads."""
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(self._table.trimmed).result()
+        if torch.compiler.is_exporting():
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(self._table.trimmed).result()
 
-    # As `torch.compiler.assume_constant_result`, which would import the compiler.
-    _trim._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    # The compiler runs it untraced. `assume_constant_result` does this, but imports the compiler.
+    _trim_for_export._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def get_extra_state(self) -> Tensor:
         state = self.snapshot
