@@ -20,7 +20,7 @@ _FLAGS = frozenset({"reassoc", "contract", "nsz", "nnan"})
 @functools.cache
 def _build_key() -> str:
     """Numba's own key covers a kernel's file, but not the files of the kernels that it calls."""
-    digest = hashlib.sha256(bytes([HAS_AVX512]))
+    digest = hashlib.sha256(bytes([HAS_AVX512, HAS_BYTE_PRODUCTS]))
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
         if re.search(rb"@(compiled|inlined|intrinsic|register_jitable|overload)", source):

@@ -26,6 +26,8 @@ MIN_CODED_ROWS, MIN_CELLED_ROWS = 32, 20_000
 # row that it wants.
 MEASURED_SHARE, MEASURED_PER_ROW = 0.08, 4
 PROBES = 8
+# Without byte products, codes save reading but no arithmetic, so they serve only so many queries.
+FEW_QUERIES = 64
 # Rows that were added later are always searched, until they are this share of the rows in cells.
 LOOSE_SHARE = 0.25
 
@@ -36,8 +38,8 @@ _OF_LONE_KEYS = WeakTensorKeyDictionary()
 class Index:
     """For a storage of keys that only grows at its end. It follows on demand, and is never stored.
 
-    It has 8-bit codes where the processor multiplies bytes and they tell the rows apart, or else
-    cells where those rule rows out. One that is not `lasting` serves one search, and has no cells.
+    It has 8-bit codes where they tell the rows apart, or else cells where those rule rows out.
+    One that is not `lasting` serves one search, and has no cells.
     """
 
     def __init__(self, storage: Tensor, lasting: bool = True) -> None:
@@ -71,9 +73,10 @@ class Index:
         with self._lock:
             if self._version != _version_of(self._storage):  # Someone wrote to the keys themselves.
                 self._forget()
-            if metric not in self._codes:
+            suits_codes = HAS_BYTE_PRODUCTS or len(points) <= FEW_QUERIES
+            if suits_codes and metric not in self._codes:
                 self._try_codes(keys, first, wanted, options)
-            if (codes := self._codes.get(metric)) is not None:
+            if (codes := self._codes.get(metric) if suits_codes else None) is not None:
                 codes.cover(self._storage, first + len(array))
             else:
                 cells = self._cells_for(keys, first, wanted, options, len(points))
@@ -83,7 +86,7 @@ class Index:
 
     def _try_codes(self, keys: Tensor, first: int, wanted: int, options: Options) -> None:
         rows, width = keys.shape
-        if not (HAS_BYTE_PRODUCTS and MIN_WIDTH <= width <= MAX_WIDTH and rows >= MIN_CODED_ROWS):
+        if not (MIN_WIDTH <= width <= MAX_WIDTH and rows >= MIN_CODED_ROWS):
             return
         metric = METRICS.index(options.distance)
         codes = Codes(self._storage, first, first + rows, metric)

@@ -126,10 +126,25 @@ def test_a_build_for_any_processor_finds_the_right_neighbours():
     script = """
         import torch, drcme_torch
         from drcme_torch._search.cpu.simd import VECTORS
-        queries, keys = torch.randn(70, 20), torch.randn(3000, 20)
-        labels = torch.zeros(3000).long()
-        found = drcme_torch.solve(queries, keys, labels, k=5, rho=0, num_classes=1)
-        assert torch.equal(found.indices, torch.cdist(queries, keys).topk(5, largest=False).indices)
+        from drcme_torch._search import index
+        queries, keys, sifted, sift = torch.randn(70, 21), torch.randn(3000, 21), [], index.sift
+        index.sift = lambda points, *rest: sifted.append(len(points)) or sift(points, *rest)
+        head = drcme_torch.DRCMELayer(21, k=5, rho=0).eval()
+        head.bank.add(keys, keys[:, 0], range(3000))
+        for write in (
+            lambda: None,
+            lambda: head.bank.add(queries + 0.1, queries[:, 1], range(3000, 3070)),
+            lambda: head.bank.update(range(30), queries[:30] - 0.2),
+            lambda: head.bank.remove(range(3000, 3020)),
+            lambda: head.load_state_dict(head.state_dict()),
+        ):
+            write()
+            found = [head.solve(some) for some in (queries, queries[:50])]
+            rows = torch.cdist(queries.double(), head.bank.keys.double()).topk(5, largest=False)[1]
+            for each in found:
+                assert torch.equal(each.indices, rows[: len(each.indices)])
+                torch.testing.assert_close(each.estimate, head.bank.targets[each.indices].mean(1))
+        assert 50 in sifted and 70 not in sifted
         print(VECTORS)
     """
     assert int(run(script, NUMBA_CPU_NAME="generic")) == 1

@@ -9,15 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drcme_torch import DRCMELayer
-from drcme_torch._runtime.compiling import HAS_BYTE_PRODUCTS
 from drcme_torch._search import FAR, index
 from drcme_torch._search.cpu import codes, scan, sift
 from drcme_torch._search.cpu.packing import METRICS
 
-needs_codes = pytest.mark.skipif(not HAS_BYTE_PRODUCTS, reason="needs AVX-512 VNNI")
 
-
-@needs_codes
 @settings(derandomize=True, deadline=None, max_examples=250)
 @given(
     queries=st.sampled_from([1, 3, 9, 70, 150]),
@@ -57,6 +53,11 @@ def clusters(rows, width):
     return torch.randn(rows, width) + centres[torch.randint(40, (rows,))]
 
 
+def only(kind, monkeypatch):
+    monkeypatch.setattr(index, "FEW_QUERIES", 10**6)
+    monkeypatch.setattr(index, "MAX_WIDTH", 10**6 * (kind == "Codes"))
+
+
 def counted(monkeypatch, name):
     results, function = [], getattr(index, name)
     monkeypatch.setattr(index, name, lambda *call: results.append(function(*call)) or results[-1])
@@ -76,11 +77,11 @@ def assert_exact(head, queries):
         torch.testing.assert_close(found.distances[:, :9], expected.float())
 
 
-@pytest.mark.parametrize("kind", [pytest.param("Codes", marks=needs_codes), "cells_of"])
+@pytest.mark.parametrize("kind", ["Codes", "cells_of"])
 @pytest.mark.parametrize("distance", ["euclidean", "cosine"])
 @pytest.mark.parametrize("capacity", [None, 3100])
 def test_the_search_is_exact_after_every_kind_of_write(kind, distance, capacity, monkeypatch):
-    monkeypatch.setattr(index, "HAS_BYTE_PRODUCTS", kind == "Codes")
+    only(kind, monkeypatch)
     monkeypatch.setattr(index, "MIN_CELLED_ROWS", 1000)
     built, queries = counted(monkeypatch, kind), clusters(80, 16)
     head = DRCMELayer(16, k=9, rho=0, distance=distance, capacity=capacity).eval()
@@ -110,9 +111,9 @@ def test_the_search_is_exact_after_every_kind_of_write(kind, distance, capacity,
     assert len([each for each in built if each is not None]) > 3
 
 
-@pytest.mark.parametrize("kind", [pytest.param("Codes", marks=needs_codes), "cells_of"])
+@pytest.mark.parametrize("kind", ["Codes", "cells_of"])
 def test_the_index_follows_add_in_amortised_time(kind, monkeypatch):
-    monkeypatch.setattr(index, "HAS_BYTE_PRODUCTS", kind == "Codes")
+    only(kind, monkeypatch)
     built, head = counted(monkeypatch, kind), DRCMELayer(16).eval()
     head.bank.add(clusters(20_000, 16), torch.zeros(20_000))
     for _ in range(100):
@@ -121,11 +122,10 @@ def test_the_index_follows_add_in_amortised_time(kind, monkeypatch):
     assert 1 <= len(built) <= 4
 
 
-@needs_codes
 @pytest.mark.parametrize("far", [-9999, 1e30])
 def test_one_far_row_leaves_the_codes_as_sharp_and_they_are_small(far, monkeypatch):
     built, searches, measured = counted(monkeypatch, "Codes"), counted(monkeypatch, "sift"), []
-    keys, queries = torch.randn(5000, 16), torch.randn(100, 16)
+    keys, queries = torch.randn(5000, 16), torch.randn(60, 16)
     for first in (0.0, far):
         keys[0, 0], head = first, DRCMELayer(16).eval()
         head.bank.add(keys, torch.zeros(5000))

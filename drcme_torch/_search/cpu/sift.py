@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..._runtime.compiling import compiled
+from ..._runtime.compiling import HAS_BYTE_PRODUCTS, compiled
 from ..._runtime.kernels import launch
 from . import heap
 from .codes import UNBOUNDED, Codes, encode
@@ -35,7 +35,7 @@ from .simd_codes import (
 )
 
 BLOCK = 64  # Queries that share one pass over the codes,
-TOGETHER = 4  # and one load of them.
+TOGETHER = 4 if HAS_BYTE_PRODUCTS else 1  # and one load of them, as far as the registers allow.
 STRETCH = 2**15  # Bytes of codes that are read in order, which lets the processor fetch ahead.
 CACHED_BYTES = 2**19  # So few keys need no fetching ahead.
 NO_LIMIT = 10 * UNBOUNDED
@@ -55,9 +55,9 @@ def sift(
 ) -> tuple[ndarray, ndarray, ndarray]:
     """Sorted distances and indices of the `wanted` nearest keys, and how many were measured."""
     queries, threads = len(points), torch.get_num_threads()
-    work = (queries + TOGETHER) * keys.size // 64 + queries * wanted * 70
+    work = (queries + 4) * keys.size // 64 + queries * wanted * 70
     # A few queries would each read all the codes, so the threads share out the codes instead.
-    parts = threads if queries <= TOGETHER * threads and keys.size > 2**21 else 1
+    parts = threads if queries <= 4 * threads and keys.size > 2**21 else 1
     block = min(BLOCK, TOGETHER * math.ceil(queries * parts / threads / TOGETHER), queries)
     distances, indices = (
         np.empty((queries, parts, wanted)),

@@ -1,4 +1,4 @@
-"""The inner loops of the search over 8-bit codes, in AVX-512 with its byte products (VNNI)."""
+"""The inner loops of the search over 8-bit codes, which are fastest with AVX-512 VNNI."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ..._runtime.compiling import HAS_BYTE_PRODUCTS
 from .simd import FLOATS, INDEX, INT, INTS, LANES, below, broadcast, call, lanes_from, lanes_set
 
 VECTORS = 4
@@ -38,13 +39,40 @@ def _load(builder: Any, address: Any, kind: Any, step: Any = None) -> Any:
     return builder.load(pointer if step is None else builder.gep(pointer, [step]), align=4)
 
 
+def _add_products(builder: Any, total: Any, keys: Any, query: Any) -> Any:
+    """Add to each lane the products of its four unsigned key bytes and signed query bytes."""
+    if HAS_BYTE_PRODUCTS:
+        return call(builder, "x86.avx512.vpdpbusd.512", total, keys, query)
+    # As products of 16-bit numbers that are summed in pairs, which any processor does in one step.
+    shorts, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
+    keys, query, byte = builder.bitcast(keys, shorts), builder.bitcast(query, shorts), shorts(8)
+    low = builder.and_(keys, shorts(255)), builder.ashr(builder.shl(query, byte), byte)
+    for pair in (low, (builder.lshr(keys, byte), builder.ashr(query, byte))):
+        products = builder.mul(*(builder.sext(factor, wide) for factor in pair))
+        picks = (INTS(list(range(first, 2 * LANES, 2))) for first in (0, 1))
+        halves = (builder.shuffle_vector(products, products, pick) for pick in picks)
+        total = builder.add(total, builder.add(*halves))
+    return total
+
+
 def _append(builder: Any, ends: Sequence[Any], values: Sequence[Any], mask: Any) -> Any:
-    """Store the lanes that the mask picks at these addresses, with no branch; their number."""
-    for end, value in zip(ends, values, strict=True):
-        value = builder.bitcast(value, INTS)
-        picked = call(builder, "x86.avx512.mask.compress.v16i32", value, value, mask)
-        builder.store(picked, builder.bitcast(end, INTS.as_pointer()), align=4)
-    return lanes_set(builder, mask)
+    """Store the lanes that the mask picks at these addresses; their number."""
+    count, values = lanes_set(builder, mask), [builder.bitcast(value, INTS) for value in values]
+    if HAS_BYTE_PRODUCTS:
+        for end, value in zip(ends, values, strict=True):
+            picked = call(builder, "x86.avx512.mask.compress.v16i32", value, value, mask)
+            builder.store(picked, builder.bitcast(end, INTS.as_pointer()), align=4)
+        return count
+    left = cgutils.alloca_once_value(builder, builder.bitcast(mask, ir.IntType(LANES)))
+    with cgutils.for_range(builder, count) as loop:
+        bits = builder.load(left)
+        builder.store(builder.and_(bits, builder.sub(bits, bits.type(1))), left)
+        for end, value in zip(ends, values, strict=True):
+            place = builder.gep(builder.bitcast(end, INT.as_pointer()), [loop.index])
+            builder.store(
+                builder.extract_element(value, builder.cttz(bits, cgutils.true_bit)), place
+            )
+    return count
 
 
 @intrinsic(prefer_literal=True)
@@ -86,10 +114,7 @@ def shortlist(
                     LANES,
                 )
                 for key, total in zip(keys, totals, strict=True):
-                    builder.store(
-                        call(builder, "x86.avx512.vpdpbusd.512", builder.load(total), key, own),
-                        total,
-                    )
+                    builder.store(_add_products(builder, builder.load(total), key, own), total)
 
         rows = [
             lanes_from(builder, builder.add(builder.mul(tile, INDEX(TILE)), INDEX(v * LANES)))
