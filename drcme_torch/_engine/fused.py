@@ -40,8 +40,8 @@ def estimate(
     """The estimate, or None if this is not the usual call. `general` answers unusual queries."""
     if not _is_usual(queries, support):
         return None
-    rule, targets = rule_of(options, len(support.targets)), support.targets
-    if rule is None or not (support.checked or _has_good_rows(support, options)):
+    rule, targets = rule_of(options, support.targets.shape[0]), support.targets
+    if rule is None or not (support.checked or _has_good_values(support, options)):
         return None
     flat = queries if queries.ndim == 2 else queries.reshape(-1, queries.shape[-1])
     result = _estimate(flat, support, options, rule, rule.outer_rank, general)
@@ -59,7 +59,7 @@ def _estimate(
     general: Callable[[Tensor], Tensor],
 ) -> Tensor | None:
     """(Q,) or (Q, C), from the `wanted` nearest rows of (Q, D) queries."""
-    count, keys, classes = len(queries), support.keys, options.num_classes
+    count, keys, classes = queries.shape[0], support.keys, options.num_classes
     if keys is None or not 0 < count * wanted <= MOST_NUMBERS or wanted > MOST_ROWS:
         return None
     flat = placed(queries, options) if options.distance == "cosine" else widened(queries)
@@ -97,26 +97,33 @@ def _is_usual(queries: Tensor, support: Support) -> bool:
     return (
         support.weights is support.mask is support.query_tags is None
         and type(queries) is type(keys) is type(targets) is Tensor
+        and (support.checked or _is_like_a_bank(keys, targets))
         and queries.is_cpu
         and keys.is_cpu
-        and targets.is_cpu
-        and queries.layout == keys.layout == targets.layout == torch.strided
+        and queries.layout == torch.strided
         and queries.dtype in (torch.float32, torch.bfloat16, torch.float16)
         and keys.dtype == torch.float32
         and targets.dtype in (torch.float32, torch.int64)
-        and keys.ndim == 2
         and queries.shape[-1:] == keys.shape[1:]
-        and keys.numel() > 0
-        and targets.shape in ((targets.numel(),), (targets.numel(), 1))
-        and len(targets) > 0
+        and targets.numel() == targets.shape[0]
         and not (keys.requires_grad or targets.requires_grad)
     )
 
 
-def _has_good_rows(support: Support, options: Options) -> bool:
-    """For rows that are not a bank's, and so have not been checked."""
+def _is_like_a_bank(keys: Tensor, targets: Tensor) -> bool:
+    return (
+        keys.layout == targets.layout == torch.strided
+        and keys.ndim == 2
+        and keys.numel() > 0
+        and keys.is_contiguous()
+        and targets.is_cpu
+        and targets.shape in ((len(keys),), (len(keys), 1))
+    )
+
+
+def _has_good_values(support: Support, options: Options) -> bool:
     keys, targets = support.keys, support.targets
-    if keys is None or len(keys) != len(targets) or not (keys.is_contiguous() and all_finite(keys)):
+    if keys is None or not all_finite(keys):
         return False
     if options.num_classes is None:
         return all_finite(targets)

@@ -17,7 +17,7 @@ Change = Callable[[Tensor], Tensor]
 _PER_QUERY = ("points", "query_tags", "usable", "position", "beta")
 
 
-@dataclass(frozen=True)
+@dataclass  # Not frozen, which would take a tenth of a small call.
 class Support:
     """The rows that queries are answered from, as the caller gave them."""
 

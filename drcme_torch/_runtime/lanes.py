@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -27,6 +27,7 @@ from .lane_type import FLOATS, LANES, MASK, WIDTH, Wide
 
 # Up to this many numbers a query, a group may have room for more queries than there are.
 SPARE_ROOM = 2**17
+BYTES = 8 * WIDTH
 Value = Any  # A number, or one in each lane. A comparison of two gives a mask.
 
 
@@ -51,9 +52,9 @@ def has_lanes(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def workspace(*shape: int) -> ndarray:
-    """Room for lanes. Torch aligns it to their size."""
-    return torch.empty(*shape, 8 * WIDTH, dtype=torch.uint8, device="cpu").numpy()
+def workspace(count: int, *shape: int) -> ndarray:
+    """Room for lanes, with some to spare at its end, so that `opened` can align them."""
+    return np.empty((count + 1, *shape, BYTES), np.uint8)[:count]
 
 
 def _unchanged(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -81,8 +82,14 @@ def opened(typing: Any, space: Any) -> Any:
     """A workspace as an array of lanes, or of plain numbers."""
     if space.dtype == types.float64:
         return space(space), _unchanged
-    result = types.Array(LANES, space.ndim - 1, "C", aligned=False)
-    return result(space), lambda context, builder, kinds, v: _view(context, builder, kinds, v[0], 0)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(space)(context, builder, values[0]).data
+        address = builder.ptrtoint(data, cgutils.intp_t)
+        offset = builder.and_(builder.neg(address), address.type(BYTES - 1))
+        return _view(context, builder, signature, values[0], offset)
+
+    return types.Array(LANES, space.ndim - 1, "C")(space), generate
 
 
 @intrinsic
