@@ -101,13 +101,11 @@ class LayerState(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         given, tuned = storable(self._settings.given), storable(self._settings.tuned)
-        widths = [self.in_features, self.out_features]
-        return StoredLayer(widths, given, tuned, self._memory.rows).packed()
+        return StoredLayer([self.in_features, self.out_features], given, tuned).packed()
 
     def set_extra_state(self, state: Any) -> None:
-        stored = as_stored(state)
-        self._configure(self._after_loading(stored))
-        self._memory = Memory(None if self.prototypes is None else stored.memory)
+        self._configure(self._after_loading(as_stored(state)))
+        self._memory = Memory()
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Refuse a checkpoint before any of it is loaded."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._inputs.options import NAMES, NUMBERS, RHO_UNITS, Options
 from .._inputs.settings import Settings, Values, merged, without
 from .packed import EXTRA_STATE, pack, unpack
-from .rows import Rows, Schema
+from .rows import Schema
 from .stored import take_bank
 
 _VERSION_1_TUNED = ("gamma", "k", "rho", "rho_ratio", "rho_spacing", "theta")
@@ -21,12 +21,9 @@ class StoredLayer(NamedTuple):
     widths: list[Any] | None  # in_features and out_features; None in format version 1
     given: Values | None  # None in format version 1
     tuned: Values
-    memory: Rows | None = None  # Of the training loss, so that a resumed run goes on exactly.
 
     def packed(self) -> Tensor:
-        fields = self._asdict()
-        memory = fields.pop("memory")
-        return pack(fields, memory or {})
+        return pack(self._asdict(), {})
 
     def check_widths(self, schema: Schema) -> None:
         if self.widths is None:
@@ -43,8 +40,7 @@ def as_stored(entry: Any, name: str = "layer") -> StoredLayer:
     """From the packed entry, unless it has been read already."""
     if isinstance(entry, StoredLayer):
         return entry
-    fields, memory = unpack(entry, name)
-    return StoredLayer(**fields, memory=memory)
+    return StoredLayer(**unpack(entry, name)[0])
 
 
 def read_layer(state: dict[str, Any], prefix: str, own: Sequence[str]) -> StoredLayer | None:

@@ -12,9 +12,14 @@ MEMORY_ROWS = 256
 class Memory:
     """It moves on only when the optimiser has, so between two steps a batch keeps its loss."""
 
-    def __init__(self, rows: Rows | None = None) -> None:
-        self.rows = self._earlier = rows or {}
+    def __init__(self) -> None:
+        self._earlier: Rows = {}
+        self._latest: Rows = {}
         self._step: float | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy starts empty: a row that is removed from the bank must be in no later file."""
+        return Memory, ()
 
     def extended(
         self, points: Tensor, targets: Tensor, tags: Tensor | None, parameter: Tensor
@@ -22,18 +27,18 @@ class Memory:
         """The batch and then the rows from before `parameter` last changed, if they would help."""
         step = float(parameter.detach().sum())
         if step != self._step:
-            self._earlier, self._step = self.rows, step
+            self._earlier, self._step = self._latest, step
         batch = {"keys": points, "targets": targets.reshape(len(targets), -1)}
         batch |= {} if tags is None else {"tags": tags}
         rows, is_wanted = batch, False
         if self._earlier.keys() == batch.keys():
             earlier = {name: self._earlier[name].to(batch[name]) for name in batch}
             repeats = _repeats(earlier, batch)
-            kept = ~repeats.any(1)
+            kept = (~repeats.any(1)).nonzero()[:, 0]
             rows = {n: torch.cat([batch[n], earlier[n][kept]])[:MEMORY_ROWS] for n in batch}
             # Else the memory holds most of the table, which the encoder would learn by heart.
             is_wanted = 2 * int(repeats.any(0).sum()) < len(points)
-        self.rows = {name: column.detach().clone() for name, column in rows.items()}
+        self._latest = {name: column.detach().clone() for name, column in rows.items()}
         distinct = {"tags": torch.arange(len(rows["keys"]), device=points.device)}
         return distinct | rows if is_wanted else None
 

@@ -61,3 +61,12 @@ def test_a_training_step_seldom_waits_for_the_host_and_is_deterministic(route, n
         (head(embeddings).sum() if route == "swap" else head.loss(embeddings, targets)).backward()
     assert len(step.waits) <= (0 if route == "swap" else 3), step.waits
     assert not {"aten.median.dim", "aten.nanmedian.dim"} & step.names
+
+
+def test_the_memory_of_a_small_batch_adds_few_waits():
+    head = DRCMELayer(32, learn=["prototypes"])
+    for _ in range(2):
+        with Recorded() as step:
+            head.loss(torch.randn(16, 32), torch.randn(16)).backward()
+        torch.optim.SGD(head.parameters(), lr=0.1).step()
+    assert len(step.waits) <= 5, step.waits

@@ -1,6 +1,7 @@
 """The rows of earlier steps, as peers of a small batch of real targets."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -103,20 +104,34 @@ def test_a_large_batch_and_other_reductions_use_no_memory_and_leave_none(rows, r
     assert added_by_memory(head, *draw()) == 0
 
 
-def test_a_checkpoint_resumes_exactly_and_a_reset_forgets():
-    head, resumed = layer(), layer()
-    for _ in range(3):
-        step(head, *draw())
-        step(resumed, *draw())
-    resumed.load_state_dict(head.state_dict())
-    for batch in (draw(), draw()):
-        assert step(resumed, *batch) == step(head, *batch)
-    head.reset_parameters()
+def test_no_saved_file_holds_a_remembered_row():
+    head, (points, targets), ids = layer(), draw(), torch.arange(16) + 123_456_789
+    for _ in range(2):
+        step(head, points, targets, ids)
+    for saved in (head.state_dict(), head):
+        torch.save(saved, file := io.BytesIO())
+        for column in (points, targets, ids):
+            assert column[:1].numpy(force=True).tobytes() not in file.getvalue()
+
+
+@pytest.mark.parametrize("change", ["load", "reset"])
+def test_other_weights_start_with_no_memory(change):
+    head = layer()
+    step(head, *draw())
+    head.load_state_dict(layer().state_dict()) if change == "load" else head.reset_parameters()
     assert added_by_memory(head, *draw()) == 0
 
 
-def test_the_memory_follows_a_change_of_precision():
+def test_frozen_prototypes_keep_no_memory():
+    head = layer().requires_grad_(False)
+    head.loss(*draw()).backward()
+    assert added_by_memory(head, *draw()) == 0
+
+
+def test_the_memory_follows_a_change_of_precision_and_of_shape():
     head = layer()
     step(head, *draw())
-    loss = step(head.float(), *(column.float() for column in draw()))
+    points, targets = (column.float() for column in draw(6))
+    with torch.autocast("cpu"):
+        loss = step(head.float(), points.bfloat16().view(2, 3, 5), targets.view(2, 3))
     assert loss.dtype == torch.float32 and loss.isfinite()

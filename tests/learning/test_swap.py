@@ -205,6 +205,8 @@ def gradients_match_one_process(rank, folder):
                     labels[:7] = -100  # On one rank only.
                 alone(inputs.double(), labels).backward()
                 shared(inputs.double().chunk(2)[rank], labels.chunk(2)[rank]).backward()
+                for model in (alone, shared):  # After a step, real targets meet the memory.
+                    torch.optim.SGD(model.parameters(), lr=0.01).step()
             gradients = ([p.grad for p in model.parameters()] for model in (shared, alone))
             torch.testing.assert_close(*gradients)
     dist.barrier()
