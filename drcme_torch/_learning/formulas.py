@@ -1,4 +1,4 @@
-"""The formulas of the training loss, which its torch terms and its kernels share."""
+"""The formulas of training, which its torch code and its kernels share."""
 
 from numba.extending import register_jitable
 
@@ -21,6 +21,11 @@ LOW = 4.0
 NOISY = 0.35
 # Beside class prototypes. More makes the classes tighter, but fits wrong labels sooner.
 PEER_WEIGHT = 0.5
+# Prototypes' weights have a heavy tail, which keeps pulling a query to its row, as the bank needs.
+# Gaussian weights would be a linear head in other coordinates.
+POWER = 16.0
+# A step of the optimiser on a key, and on the scale, counts this many times.
+KEY_GAIN, SCALE_GAIN = 0.7, 6.0
 
 
 @register_jitable

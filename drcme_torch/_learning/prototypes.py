@@ -1,6 +1,7 @@
 """A few learnt rows, which a layer answers from in place of its bank."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +11,10 @@ from .._inputs import checks
 from .._inputs.options import Options
 from .._runtime.devices import without_autocast
 from .._search.distances import pairwise, unit_length
+from . import fused_prototypes
+from .formulas import KEY_GAIN, POWER, SCALE_GAIN
 
 REAL_ROWS = 32
-# Weights with a heavy tail go on pulling a query towards its row, which the bank needs later.
-# Gaussian weights would be a linear head in other coordinates.
-POWER = 16.0
-# A step of the optimiser on a key, and on the scale, counts this many times.
-KEY_GAIN, SCALE_GAIN = 0.7, 6.0
 
 
 class Prototypes(nn.Module):
@@ -62,30 +60,37 @@ class Prototypes(nn.Module):
         points = checks.as_rows(queries)
         if options.distance == "cosine":
             points = unit_length(points) * math.sqrt(points.shape[1])
-        with without_autocast(points):
-            logits = -POWER * self._squared_distances(points, options).log1p()
-            estimate = self._estimate(points, logits)
+        estimate = self._estimate(points, options)
         if options.bounds is not None and not self.training:
             estimate = estimate.clamp(*options.bounds)
         if queries.ndim == 2:
             return estimate
         return estimate.view(queries.shape[:-1] + estimate.shape[1:])
 
-    def _squared_distances(self, points: Tensor, options: Options) -> Tensor:
-        """Constant factors ride on other operations: a call costs more than its arithmetic."""
-        # At first a vector of numbers of size 1 gets length 1. The scale can only halve: at a high
-        # learning rate it would otherwise fall to 0 in the first steps, and stay there.
-        growth = (SCALE_GAIN * self.log_scale.to(points.dtype)).exp()
-        keys, unit = self.keys.to(points.dtype), 1 / (2 * math.sqrt(points.shape[1]))
-        points = points + points * growth
-        if callable(options.distance):
-            return pairwise(unit * points, KEY_GAIN * keys, options).square()
-        lengths = (points * points).sum(1, keepdim=True)
-        lengths = lengths.add((keys * keys).sum(1), alpha=(KEY_GAIN / unit) ** 2)
-        return lengths.addmm(points, keys.T, beta=unit**2, alpha=-2 * unit * KEY_GAIN)
-
-    def _estimate(self, points: Tensor, logits: Tensor) -> Tensor:
+    def _estimate(self, points: Tensor, options: Options) -> Tensor:
+        parameters = self.keys, self.log_scale
         if self.targets is None or self.slope is None:
-            return logits.log_softmax(1)
-        mean = torch.tensordot(logits.softmax(1), self.targets.to(points), 1)
-        return mean + torch.tensordot(points, self.slope.to(points), 1)
+            if not callable(options.distance) and fused_prototypes.is_usual(points, parameters[0]):
+                return fused_prototypes.Logs.apply(points, *parameters, partial(_logs, options))
+            return _logs(options, points, *parameters)
+        with without_autocast(points):
+            weights = _logits(options, points, *parameters).softmax(1)
+            mean = torch.tensordot(weights, self.targets.to(points), 1)
+            return mean + torch.tensordot(points, self.slope.to(points), 1)
+
+
+def _logs(options: Options, points: Tensor, keys: Tensor, log_scale: Tensor) -> Tensor:
+    with without_autocast(points):
+        return _logits(options, points, keys, log_scale).log_softmax(1)
+
+
+def _logits(options: Options, points: Tensor, keys: Tensor, log_scale: Tensor) -> Tensor:
+    # At first a vector of numbers of size 1 gets length 1. The scale can only halve: at a high
+    # learning rate it would otherwise fall to 0 in the first steps, and stay there.
+    growth = (SCALE_GAIN * log_scale.to(points)).exp()
+    scale = (1 + growth) / (2 * math.sqrt(points.shape[1]))
+    points, keys = points * scale, KEY_GAIN * keys.to(points)
+    if callable(options.distance):
+        return -POWER * pairwise(points, keys, options).square().log1p()
+    lengths = points.square().sum(1, keepdim=True) + keys.square().sum(1)
+    return -POWER * torch.addmm(lengths, points, keys.T, alpha=-2).relu().log1p()

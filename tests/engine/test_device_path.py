@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from drcme_torch import DRCMELayer, _search
 from drcme_torch._engine import fused
-from drcme_torch._learning import fused_loss
+from drcme_torch._learning import fused_loss, fused_prototypes
 
 # Their results, or the shapes of those, have to reach the host.
 WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "bincount"}
@@ -32,6 +32,7 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(_search, "_scannable", lambda request: False)
     monkeypatch.setattr(fused, "estimate", lambda *call: None)
     monkeypatch.setattr(fused_loss, "is_usual", lambda *batch: False)
+    monkeypatch.setattr(fused_prototypes, "is_usual", lambda *batch: False)
 
 
 def targets_for(count, num_classes):

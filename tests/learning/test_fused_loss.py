@@ -70,3 +70,29 @@ def test_a_kept_graph_gives_the_same_gradient_again():
     loss = head.loss(points.requires_grad_(), labels)
     first, second = (torch.autograd.grad(loss, points, retain_graph=True)[0] for _ in range(2))
     assert first.any() and torch.equal(first, second)
+
+
+@pytest.mark.parametrize("distance", ["euclidean", "cosine"])
+@pytest.mark.parametrize(
+    ("rows", "classes", "size"), [(0, 3, 1), (1, 1, 1), (50, 9, 1), (9, 40, 30)]
+)
+def test_class_prototypes_are_those_of_torch_to_second_order(distance, rows, classes, size):
+    head = DRCMELayer(7, num_classes=classes, learn=["prototypes"], distance=distance)
+    head.prototypes.keys.data.normal_()
+    head.prototypes.log_scale.data.fill_(0.1)
+    points, pull, results = size * torch.randn(7, rows).T, torch.randn(rows, classes), []
+    for layer in (head, copy.deepcopy(head).double()):
+        inputs = [points.to(layer.prototypes.keys).clone().requires_grad_(), *layer.parameters()]
+        logs = layer(inputs[0])
+        first = torch.autograd.grad((logs * pull).sum(), inputs, retain_graph=True)
+        (slope,) = torch.autograd.grad((logs * pull).sum(), inputs[0], create_graph=True)
+        second = torch.autograd.grad(slope.square().sum(), inputs)
+        results.append([each.double() for each in (logs, *first, *second)])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def test_class_prototypes_give_a_gradient_for_each_row_under_vmap():
+    head, points = DRCMELayer(7, num_classes=3, learn=["prototypes"]), torch.randn(5, 7)
+    each = torch.func.vmap(torch.func.grad(lambda point: head(point)[0]))(points)
+    (together,) = torch.autograd.grad(head(points.requires_grad_())[:, 0].sum(), points)
+    torch.testing.assert_close(each, together)
