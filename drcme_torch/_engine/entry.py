@@ -38,7 +38,7 @@ def _general(queries: Tensor, support: Support, options: Options, read: Readout)
         check_enough_rows(request)
     request = read.prepared(request)
     if len(request):
-        columns = widen(request, read, read.rows_wanted(request))
+        columns = widen(request, read, read.rows_wanted(request), read.search)
     else:  # Made from the queries, so that a backward pass can run.
         columns = [request.points.view(0, *shape) for shape in read.shapes(request)]
     dtype = read.dtype(request)

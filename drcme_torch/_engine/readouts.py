@@ -11,6 +11,7 @@ from torch import Tensor
 from .._inputs import checks
 from .._inputs.options import SETTINGS
 from .._inputs.request import Request, Support
+from .._search import Neighbours, nearest
 from . import classes, regression
 from .certificate import radius_of
 from .neighbourhood import Neighbourhood
@@ -38,6 +39,9 @@ class Readout(ABC):
     def rows_wanted(self, request: Request) -> int:
         """How many rows to search for first."""
         return first_guess(request)
+
+    def search(self, request: Request, wanted: int) -> Neighbours:
+        return nearest(request, wanted)
 
     def dtype(self, request: Request) -> torch.dtype:
         return request.dtype

@@ -31,7 +31,7 @@ def first_guess(request: Request) -> int:
 
 
 def widen(
-    request: Request, read: Reader, wanted: int, search: Search | None = None, rows: int = 0
+    request: Request, read: Reader, wanted: int, search: Search = nearest, rows: int = 0
 ) -> Sequence[Tensor]:
     """Apply `read` to the complete neighbourhood of every query, and join its results.
 
@@ -45,7 +45,7 @@ def widen(
         for start in range(0, len(request), size):
             chunk = request.select(slice(start, start + size))
             held += cost * len(chunk)
-            settle = functools.partial(_settle, read=read, wanted=wanted, search=search or nearest)
+            settle = functools.partial(_settle, read=read, wanted=wanted, search=search)
             # Past the budget the backward pass searches again, so that it too holds one chunk.
             if held > 2 * budget and torch.is_grad_enabled():
                 unsettled, *columns = recomputed(settle, chunk)

@@ -5,7 +5,7 @@ targets. No score has a fitted part, which the conformal guarantee needs.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from .._engine.neighbourhood import Neighbourhood
 from .._engine.readouts import Measures
 from .._inputs.options import SETTINGS, Number, Options
 from .._inputs.request import Request
+from .._search import Neighbours, nearest
 
 # The wider neighbourhood: its k as a multiple of the default k, and its decay.
 CLASS_WIDENING, REAL_WIDENING = (8, 6.0), (2, 2.0)
@@ -27,6 +28,7 @@ SCALE_POWER, SCALE_FLOOR = 0.6, 0.05
 NOVELTY_ROWS = 2
 # In place of the guess, which is largest beside a near copy, and so would excuse clear cases.
 AUDIT_FLOOR = 0.01
+KEPT_NEIGHBOURS = 2**25  # An audit keeps so many from its first search: 512 MB.
 TOP_CLASSES = 16  # For fitting a temperature, the other classes share their probability evenly.
 
 
@@ -41,9 +43,9 @@ def typical_deviation(targets: Tensor) -> Tensor:
 
 def novelty_distance(distances: Tensor, usable: int | Tensor) -> Tensor:
     """(Q,): the mean distance to the nearest few rows."""
-    nearest = distances[:, :NOVELTY_ROWS]
-    found = torch.arange(nearest.shape[1], device=nearest.device).expand_as(nearest) < usable
-    return (nearest * found).sum(1) / found.sum(1)
+    few = distances[:, :NOVELTY_ROWS]
+    found = torch.arange(few.shape[1], device=few.device).expand_as(few) < usable
+    return (few * found).sum(1) / found.sum(1)
 
 
 def _wide_k(request: Request) -> Number:
@@ -110,10 +112,25 @@ class Judged(_Evidence):
 
 @dataclass
 class Suspicion(_Evidence):
-    """(Q,): how likely each query's known target is to be wrong. It is at least about 0."""
+    """(Q,): how likely each query's known target is to be wrong. It is at least about 0.
+
+    It may be read again for the same queries and rows under other weights, with less searching.
+    """
 
     targets: Tensor
     spread: Tensor
+    _found: dict[tuple[int, int], tuple[Tensor, Neighbours]] = field(default_factory=dict)
+    _room: int = KEPT_NEIGHBOURS
+
+    def search(self, request: Request, wanted: int) -> Neighbours:
+        key = wanted, int(request.position[0])
+        if key in self._found and torch.equal(self._found[key][0], request.position):
+            return self._found[key][1]
+        found = nearest(request, wanted)
+        self._room -= found.indices.numel()
+        if self._room >= 0:
+            self._found[key] = request.position, found
+        return found
 
     def __call__(self, found: Neighbourhood) -> Sequence[Tensor]:
         targets = self.targets[found.request.position]

@@ -9,6 +9,7 @@ from crepes import ConformalClassifier, ConformalRegressor
 from sklearn.metrics import average_precision_score
 
 from drcme_torch import DRCMELayer
+from drcme_torch._learning import evidence
 
 
 def noisy(count, kind="gaussian"):
@@ -233,3 +234,15 @@ def test_copies_checkpoints_and_exports_keep_the_calibration():
         torch.testing.assert_close(call(queries), head(queries))
     with pytest.raises(RuntimeError, match="needs a calibration"):
         DRCMELayer.from_state_dict(state, distance="cosine").novelty(queries)
+
+
+@pytest.mark.parametrize("num_classes", [None, 3])
+def test_an_audit_searches_once_where_it_has_the_room(num_classes, monkeypatch):
+    head, keys = DRCMELayer(2, num_classes=num_classes), torch.randn(300, 2)
+    keys[:120] = 0  # These need a wider search.
+    head.bank.add(keys, torch.randint(3, (300,)), weights=torch.rand(300).round(decimals=1))
+    searches, nearest = [], evidence.nearest
+    monkeypatch.setattr(evidence, "nearest", lambda *call: searches.append(1) or nearest(*call))
+    once, count = head.audit(), len(searches)
+    monkeypatch.setattr(evidence.Suspicion, "search", lambda self, *call: evidence.nearest(*call))
+    assert torch.equal(head.audit(), once) and len(searches) == 3 * count > 3
