@@ -19,7 +19,7 @@ Value = Any  # A tensor, or in a kernel a number or its lanes.
 @register_jitable
 def with_ties(distance: Value, slack: float) -> Value:
     """Just past this distance and those that tie with it."""
-    return distance * (1 + TIE) + slack
+    return distance * (1 + TIE) + slack if slack else distance * (1 + TIE)
 
 
 @register_jitable

@@ -78,7 +78,8 @@ def _steadied(beta: Tensor, neighbourhood: Neighbourhood) -> Tensor:
     if neighbourhood.request.dtype == torch.float64 or beta.ndim > 1:
         return beta
     value = beta.detach()
-    return beta + (formulas.steadied(value.view(torch.int64)).view(torch.float64) - value)
+    steady = formulas.steadied(value.view(torch.int64)).view(torch.float64)
+    return beta + (steady - value) if beta.requires_grad else steady
 
 
 def _largest_means(values: Tensor, lo: Tensor, hi: Tensor) -> Tensor:

@@ -64,7 +64,10 @@ def minimise(bottom: Tensor, top: Tensor, lo: Tensor, hi: Tensor, levels: Tensor
         shares = torch.stack([mix, 1 - mix], 1)[..., None]
         return mixed(shares * weights / weights.sum(2, keepdim=True), at_top)
 
-    return Optimum(_Minimiser.apply(*inputs, minima), worst_case)
+    has_gradient = any(tensor.requires_grad for tensor in inputs)
+    return Optimum(
+        _Minimiser.apply(*inputs, minima) if has_gradient else minima[:, 0].clone(), worst_case
+    )
 
 
 class _Minimiser(torch.autograd.Function):

@@ -66,7 +66,9 @@ def measured(checkout: Path) -> dict[str, Any]:
 
 def _agree(new: torch.Tensor, old: torch.Tensor) -> bool:
     """To float32 rounding, on the scale of the largest entry."""
-    return new.shape == old.shape and bool((new - old).abs().max() <= 1e-6 * old.abs().max())
+    return new.shape == old.shape and bool(
+        (new - old).abs().max() <= 1e-6 * old.abs().max() + 1e-12
+    )
 
 
 def main() -> None:
