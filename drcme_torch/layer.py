@@ -308,6 +308,7 @@ class DRCMELayer(LayerState):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
+        memory: bool = False,
     ) -> Tensor:
         """The loss to train an encoder by, which resists wrong labels and outliers.
 
@@ -323,6 +324,8 @@ class DRCMELayer(LayerState):
             ignore_index: Rows with this class label are left out.
             label_smoothing: The share of each label that is spread over all classes.
             reduction: "mean", "sum", or "none" for the (...) losses of the rows.
+            memory: For real targets, with prototypes: fill a batch of under 256 rows up with the
+                rows of the last few steps. It costs as much as a batch of 256.
 
         Example:
             >>> encoder, head = torch.nn.Linear(20, 8), DRCMELayer(8, num_classes=3)
@@ -330,7 +333,8 @@ class DRCMELayer(LayerState):
             >>> encoder.weight.grad.shape
             torch.Size([8, 20])
         """
-        criterion = Criterion(self.bank.schema, weight, ignore_index, label_smoothing, reduction)
+        given = weight, ignore_index, label_smoothing, reduction, memory
+        criterion = Criterion(self.bank.schema, *given)
         loss = operator.untraced(loss_of)(self, embeddings, targets, ids, groups, criterion)
         return self._with_parameters(loss, prototypes=not self.training)
 

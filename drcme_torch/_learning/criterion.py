@@ -1,4 +1,4 @@
-"""The arguments that `DRCMELayer.loss` shares with `F.cross_entropy`."""
+"""The options of `DRCMELayer.loss`, most of which it shares with `F.cross_entropy`."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -21,6 +21,7 @@ class Criterion:
     ignore_index: int
     label_smoothing: float
     reduction: Reduction
+    memory: bool
 
     def rows(self, embeddings: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
         """The checked targets, a row each, and a mask of the rows to keep if any is ignored."""
@@ -73,6 +74,8 @@ class Criterion:
             raise ValueError(
                 f"reduction must be one of {get_args(Reduction)}, got {self.reduction!r}"
             )
+        if self.memory and self.reduction != "mean":
+            raise ValueError(f"memory needs reduction='mean', got {self.reduction!r}")
         if not 0 <= self.label_smoothing <= 1:
             raise ValueError(f"label_smoothing must be from 0 to 1, got {self.label_smoothing}")
         if count is None and (self.weight is not None or self.label_smoothing):

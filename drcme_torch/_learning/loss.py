@@ -45,6 +45,8 @@ def loss_of(
     targets, kept = criterion.rows(embeddings, targets)
     if head._fixed.distance == "precomputed":
         raise ValueError("loss needs embeddings: with precomputed distances, score the output")
+    if criterion.memory and (head.prototypes is None or head._fixed.num_classes):
+        raise ValueError("memory needs real targets, and a layer with learn=['prototypes']")
     name, tags = checks.as_tags(ids, groups, embeddings)
     batch = [checks.as_rows(embeddings), targets]
     batch += [] if tags is None else [tags.flatten()]
@@ -97,9 +99,8 @@ def _training_losses(
         # Not finite, so that a gradient scaler skips the step.
         return math.nan * (points.sum(1) + (0 if estimate is None else estimate.sum()))
     crowd = None
-    if prototypes is not None and options.num_classes is None:
-        # Only for a mean: a caller who joins the rows' losses may mean to leave some rows out.
-        if len(points) < MEMORY_ROWS and criterion.reduction == "mean":
+    if criterion.memory and prototypes is not None:
+        if len(points) < MEMORY_ROWS:
             crowd = head._memory.extended(points, targets, given_tags, prototypes.keys)
         else:  # The short last batch of an epoch must not meet that of the epoch before.
             head._memory = Memory()

@@ -191,7 +191,8 @@ def differentiate(rows: ndarray, count: int, level: Value, found: Minimum, grad:
     left = _line(rows, count, level, cuts[0][0], cuts[0][1], beta)
     right = _line(rows, count, level, cuts[1][0], cuts[1][1], beta)
     bend = right[0] - left[0]
-    on_kink = ~(level == SQUARED) | ((mix > 0) & (mix < 1) & (bend > 0))
+    # Cuts that differ by rounding alone are one piece: dividing by their bend would give noise.
+    on_kink = ~(level == SQUARED) | ((mix > 0) & (mix < 1) & (bend * abs(bend) > 1e-20 * left[1]))
     for field in range(BY_BOTTOM, FIELDS):
         for i in range(count):
             rows[field, i] = 0

@@ -23,20 +23,20 @@ def build_head(name: str, width: int, num_classes: int | None, corrupted: bool) 
     layer = DRCMELayer(
         width, num_classes=num_classes, learn=[] if name == "peers" else ["prototypes"]
     )
-    if name == "forgetful":
-        return WithoutMemory(layer)
+    if name == "memory":
+        return WithMemory(layer)
     return OutputLoss(layer, robust=False) if name == "swap" else layer
 
 
-class WithoutMemory(nn.Module):
-    """`head.loss` with the batch alone as peers."""
+class WithMemory(nn.Module):
+    """`head.loss` with the rows of the last few steps as further peers."""
 
     def __init__(self, layer: DRCMELayer) -> None:
         super().__init__()
         self.layer = layer
 
     def loss(self, embeddings: Tensor, targets: Tensor) -> Tensor:
-        return self.layer.loss(embeddings, targets, reduction="none").mean()
+        return self.layer.loss(embeddings, targets, memory=True)
 
 
 class OutputLoss(nn.Module):

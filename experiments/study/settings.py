@@ -116,7 +116,7 @@ SMALL_BATCHES = {
         _table(name),
         title=f"{name}, batches of 16",
         steps=2000,
-        heads=("linear", "forgetful", "loss"),
+        heads=("linear", "memory", "loss"),
         rates=(2e-3, 6e-3),
         batch_size=16,
     )

@@ -45,7 +45,7 @@ GROUPS: dict[str, tuple[dict[str, Setting], Columns, Columns]] = {
     ),
     "batches": (
         SMALL_BATCHES,
-        LOSS | {"no memory": ("forgetful", "bank"), "linear": ("linear", "own")} | ON_LINEAR,
+        LOSS | {"with memory": ("memory", "bank"), "linear": ("linear", "own")} | ON_LINEAR,
         {},
     ),
 }

@@ -68,6 +68,6 @@ def test_the_memory_of_a_small_batch_adds_few_waits():
     head = DRCMELayer(32, learn=["prototypes"])
     for _ in range(2):
         with Recorded() as step:
-            head.loss(torch.randn(16, 32), torch.randn(16)).backward()
+            head.loss(torch.randn(16, 32), torch.randn(16), memory=True).backward()
         torch.optim.SGD(head.parameters(), lr=0.1).step()
     assert len(step.waits) <= 5, step.waits

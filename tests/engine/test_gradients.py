@@ -4,7 +4,7 @@ import pytest
 import torch
 from cases import Case, huber
 
-from drcme_torch import drcme, solve, worst_case_risk
+from drcme_torch import DRCMELayer, drcme, solve, worst_case_risk
 
 EXACT = ["scalar", "quantile", "levels", "convex", "ball", "box", "classes"]
 
@@ -128,3 +128,13 @@ def test_a_second_derivative_is_right_or_refused(case, distance):
     queries = leaf(case.queries)
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(call(queries).square().sum(), queries, create_graph=True)
+
+
+@pytest.mark.parametrize("rho_spacing", [3, 6])
+def test_cuts_that_differ_by_rounding_alone_make_no_kink(rho_spacing):
+    keys = torch.randn(2000, 4)
+    targets = keys[:, 0] + torch.randn(2000) * torch.where(torch.rand(2000) < 0.1, 4.0, 0.2)
+    head = DRCMELayer(4, rho_spacing=rho_spacing).train()
+    head.bank.add(keys, targets)
+    queries = torch.randn(2000, 4, requires_grad=True)
+    assert torch.autograd.grad(head(queries).sum(), queries)[0].norm(dim=1).max() < 1e4

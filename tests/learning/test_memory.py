@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -17,22 +18,16 @@ def layer(*outputs, learn=("prototypes",), **options):
     return DRCMELayer(5, *outputs, learn=learn, dtype=torch.float64, **options)
 
 
-def step(head, *batch, **arguments):
-    loss = head.loss(*batch, **arguments)
+def step(head, *batch):
+    loss = head.loss(*batch, memory=True)
     head.zero_grad()
     loss.sum().backward()
     torch.optim.SGD(head.parameters(), lr=0.01).step()
     return loss.detach()
 
 
-def forgetful(head):
-    twin = layer(head.out_features)
-    twin.prototypes = copy.deepcopy(head.prototypes)
-    return twin
-
-
-def added_by_memory(head, *batch, **arguments):
-    return (head.loss(*batch, **arguments) - forgetful(head).loss(*batch, **arguments)).sum()
+def added_by_memory(head, *batch):
+    return head.loss(*batch, memory=True) - head.loss(*batch)
 
 
 @pytest.mark.parametrize("outputs", [(), (3,)])
@@ -55,10 +50,11 @@ def test_a_batch_learns_as_a_part_of_the_latest_256_rows(outputs, size, steps):
 def test_between_two_steps_a_batch_keeps_its_loss():
     head, batch = layer(), draw()
     step(head, *draw())
-    first = head.loss(*batch)
-    head.loss(*draw())
-    head.loss(batch[0] * torch.inf, batch[1])
-    assert head.loss(*batch) == first
+    loss = partial(head.loss, memory=True)
+    first = loss(*batch)
+    loss(*draw())
+    loss(batch[0] * torch.inf, batch[1])
+    assert loss(*batch) == first
 
 
 @pytest.mark.parametrize("told_by", ["id", "rare target", "target and place"])
@@ -96,12 +92,25 @@ def test_whole_number_targets_keep_a_memory():
     assert added_by_memory(head, points[16:], targets).abs() > 1e-3
 
 
-@pytest.mark.parametrize(("rows", "reduction"), [(256, "mean"), (16, "sum"), (16, "none")])
-def test_a_large_batch_and_other_reductions_use_no_memory_and_leave_none(rows, reduction):
+def test_a_large_batch_uses_no_memory_and_leaves_none():
     head = layer()
     step(head, *draw())
-    assert added_by_memory(head, *draw(rows), reduction=reduction) == 0
+    assert added_by_memory(head, *draw(256)) == 0
     assert added_by_memory(head, *draw()) == 0
+
+
+def test_by_default_the_loss_keeps_no_state():
+    head, batch = layer(), draw()
+    step(head, *draw())
+    assert head.loss(*batch) == copy.deepcopy(head).loss(*batch) != head.loss(*batch, memory=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "reduction"), [({"learn": []}, "mean"), ({"num_classes": 2}, "mean"), ({}, "none")]
+)
+def test_a_memory_that_would_do_nothing_is_refused(options, reduction):
+    with pytest.raises(ValueError, match="memory needs"):
+        layer(**options).loss(draw()[0], torch.arange(16) % 2, reduction=reduction, memory=True)
 
 
 def test_no_saved_file_holds_a_remembered_row():
@@ -124,7 +133,7 @@ def test_other_weights_start_with_no_memory(change):
 
 def test_frozen_prototypes_keep_no_memory():
     head = layer().requires_grad_(False)
-    head.loss(*draw()).backward()
+    head.loss(*draw(), memory=True).backward()
     assert added_by_memory(head, *draw()) == 0
 
 

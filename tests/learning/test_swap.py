@@ -187,7 +187,7 @@ class Scored(nn.Module):
     def forward(self, inputs, labels):
         targets = labels if self.classifies else inputs[:, 0]
         if self.own_loss:
-            return self.model[-1].loss(self.model[:-1](inputs), targets)
+            return self.model[-1].loss(self.model[:-1](inputs), targets, memory=not self.classifies)
         return (F.cross_entropy if self.classifies else F.mse_loss)(self.model(inputs), targets)
 
 
