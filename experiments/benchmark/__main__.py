@@ -24,6 +24,7 @@ OTHERS: dict[str, Callable[[], Iterable[goals.Row]]] = {
     "sizes": sweeps.sizes,
     "features": sweeps.features,
     "calls": sweeps.calls,
+    "losses": sweeps.losses,
     "growth": sweeps.growth,
     "cuda": lambda: itertools.chain([goals.HEADER], goals.against_cdist("cuda")),
 }

@@ -66,6 +66,27 @@ def features() -> Iterator[Row]:
         yield name, *(f"{time:.1f}" for time in quickly(*calls, partial(head.solve, queries)))
 
 
+def losses() -> Iterator[Row]:
+    """Milliseconds of `head.loss` alone, with prototypes, its backward pass and their update."""
+    yield "batch", "classes", "real targets", "real targets, with `memory`"
+
+    def step(rows: int, num_classes: int | None, memory: bool) -> Call:
+        head = DRCMELayer(32, num_classes=num_classes, learn=["prototypes"])
+        optimiser = torch.optim.SGD(head.parameters(), 1e-3)
+
+        def call() -> None:
+            batch = torch.randn(rows, 32, requires_grad=True), targets_for(rows, None, num_classes)
+            optimiser.zero_grad()
+            head.loss(*batch, memory=memory).backward()
+            optimiser.step()
+
+        return call
+
+    for rows in (32, 128, 256):
+        steps = (step(rows, *kind) for kind in ((10, False), (None, False), (None, True)))
+        yield str(rows), *(f"{time:.1f}" for time in side_by_side(*steps))
+
+
 def growth() -> Iterator[Row]:
     """Time and memory as the bank grows tenfold, and the cost of adding its rows."""
     yield (
