@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._inputs.request import Request
-from .._search import Neighbours, nearest, numbers_per_row
+from .._search import Neighbours, numbers_per_row
 from .membership import rows_to_find
 from .neighbourhood import Neighbourhood
 from .recompute import recomputed
@@ -31,7 +31,7 @@ def first_guess(request: Request) -> int:
 
 
 def widen(
-    request: Request, read: Reader, wanted: int, search: Search = nearest, rows: int = 0
+    request: Request, read: Reader, wanted: int, search: Search, rows: int = 0
 ) -> Sequence[Tensor]:
     """Apply `read` to the complete neighbourhood of every query, and join its results.
 

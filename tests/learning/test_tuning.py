@@ -6,7 +6,7 @@ import torch
 from cases import Case
 
 from drcme_torch import DRCMELayer, drcme
-from drcme_torch._engine import widening
+from drcme_torch._engine import readouts
 from drcme_torch._engine.classes import Votes
 
 
@@ -52,9 +52,9 @@ def test_scores_equal_those_from_really_removing_each_row(name, grid):
 
 
 def test_the_default_grid_holds_the_defaults_and_searches_once(case, monkeypatch):
-    head, searches, nearest = case.layer(), [], widening.nearest
+    head, searches, nearest = case.layer(), [], readouts.nearest
     untuned = head.tune(theta=[None], progress=False).scores.item()
-    monkeypatch.setattr(widening, "nearest", lambda *call: searches.append(1) or nearest(*call))
+    monkeypatch.setattr(readouts, "nearest", lambda *call: searches.append(1) or nearest(*call))
     assert head.tune(progress=False).scores.min() <= untuned + case.tolerance
     assert len(searches) == 1
 

@@ -107,11 +107,26 @@ def scan(
 def merged(distances: ndarray, indices: ndarray) -> tuple[ndarray, ndarray]:
     """From the (Q, parts, M) nearest rows of each part of the keys to the (Q, M) nearest of all."""
     queries, parts, wanted = distances.shape
-    distances, indices = distances.reshape(queries, -1), indices.reshape(queries, -1)
     if parts == 1:
-        return distances, indices
-    best = np.arange(queries)[:, None], distances.argsort(kind="stable")[:, :wanted]
-    return distances[best], indices[best]
+        return distances[:, 0], indices[:, 0]
+    best = np.empty((queries, wanted)), np.empty((queries, wanted), np.int64)
+    _merge(distances, indices, np.zeros((queries, parts), np.int64), *best)
+    return best
+
+
+@compiled
+def _merge(
+    distances: ndarray, indices: ndarray, taken: ndarray, best: ndarray, best_indices: ndarray
+) -> None:
+    for q in range(len(distances)):
+        for slot in range(best.shape[1]):
+            first = 0
+            for part in range(1, distances.shape[1]):
+                if distances[q, part, taken[q, part]] < distances[q, first, taken[q, first]]:
+                    first = part
+            best[q, slot] = distances[q, first, taken[q, first]]
+            best_indices[q, slot] = indices[q, first, taken[q, first]]
+            taken[q, first] += 1
 
 
 @inlined
