@@ -23,7 +23,7 @@ def _build_key() -> str:
     digest = hashlib.sha256(bytes([HAS_AVX512, HAS_BYTE_PRODUCTS]))
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if re.search(rb"@(compiled|inlined|intrinsic|register_jitable|overload)", source):
+        if re.search(rb"@(compiled|inlined|register_jitable|overload)|llvmlite", source):
             digest.update(source)
     return digest.hexdigest()[:12]
 

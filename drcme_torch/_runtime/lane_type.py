@@ -7,7 +7,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.core.imputils import lower_cast
 from numba.core.typeconv import Conversion
 from numba.extending import (
@@ -17,6 +16,8 @@ from numba.extending import (
     register_model,
     type_callable,
 )
+
+from .llvm import broadcast, call
 
 WIDTH = 8
 FLOATS, _BITS = ir.VectorType(ir.DoubleType(), WIDTH), ir.VectorType(ir.IntType(1), WIDTH)
@@ -57,10 +58,7 @@ def _fits(kind: Any, wide: Any) -> bool:
 
 
 def _repeated(context: Any, builder: Any, source: Any, wide: Any, value: Any) -> Any:
-    kind = context.get_value_type(wide)
-    value = context.cast(builder, value, source, wide.plain)
-    first = builder.insert_element(kind(ir.Undefined), value, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), WIDTH)(None))
+    return broadcast(builder, context.cast(builder, value, source, wide.plain), WIDTH)
 
 
 for _wide in (Lanes, Mask):
@@ -100,15 +98,7 @@ def _extreme(sign: str) -> Callable:
 
 
 def _routine(name: str) -> Callable:
-    def emit(builder: Any, *values: Any) -> Any:
-        kind, full_name = (
-            ir.FunctionType(FLOATS, [FLOATS] * len(values)),
-            f"llvm.{name}.v{WIDTH}f64",
-        )
-        function = cgutils.get_or_insert_function(builder.module, kind, full_name)
-        return builder.call(function, values, fastmath=_FLAGS)
-
-    return emit
+    return lambda builder, *values: call(builder, f"{name}.v{WIDTH}f64", *values, flags=_FLAGS)
 
 
 for _name, _code in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():

@@ -12,6 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..._runtime.compiling import HAS_AVX512
+from ..._runtime.llvm import arrays_of, broadcast, call
 
 LANES, SLOTS = 16, 8  # The float32 and the float64 numbers in a vector.
 # ROWS x VECTORS sums fill three quarters of the vector registers.
@@ -22,11 +23,6 @@ CACHE_LINE = 64
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INDEX, INT = ir.IntType(64), ir.IntType(32)
 INTS = ir.VectorType(INT, LANES)
-
-
-def broadcast(builder: Any, value: Any, lanes: int) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, INDEX(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
 
 
 def lanes_from(builder: Any, first: Any) -> Any:
@@ -42,14 +38,6 @@ def below(builder: Any, lanes: Any, end: Any) -> Any:
 
 def lanes_set(builder: Any, mask: Any) -> Any:
     return builder.ctpop(builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), INDEX))
-
-
-def call(builder: Any, name: str, *operands: Any) -> Any:
-    """An LLVM intrinsic whose result has the type of its first operand."""
-    kind = ir.FunctionType(operands[0].type, [operand.type for operand in operands])
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), operands
-    )
 
 
 @intrinsic(prefer_literal=True)
@@ -73,10 +61,7 @@ def mark_close(
     count = vectors.literal_value
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        panel, limits, tile, norms, marks = (
-            context.make_array(kind)(context, builder, value)
-            for kind, value in zip(signature.args[:5], arguments, strict=False)
-        )
+        panel, limits, tile, norms, marks = arrays_of(context, builder, signature, arguments, 5)
         width, stride = cgutils.unpack_tuple(builder, panel.shape)
 
         def accumulate(key: Any, query: Any, total: Any) -> Any:
@@ -124,10 +109,7 @@ def summed_differences(typing: Any, point: Any, key: Any, factor: Any, absolute:
         return None
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        arrays = [
-            context.make_array(kind)(context, builder, value)
-            for kind, value in zip(signature.args[:2], arguments, strict=False)
-        ]
+        arrays = arrays_of(context, builder, signature, arguments, 2)
         width, wide = arrays[1].nitems, ir.VectorType(ir.DoubleType(), LANES)
         factor = broadcast(builder, builder.fneg(arguments[2]), LANES)
         sums = cgutils.alloca_once_value(builder, wide(None))
@@ -180,9 +162,7 @@ def shift_in(typing: Any, squares: Any, rows: Any, size: Any, square: Any, row: 
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        columns = [
-            context.make_array(signature.args[i])(context, builder, arguments[i]) for i in (0, 1)
-        ]
+        columns = arrays_of(context, builder, signature, arguments, 2)
         new = [broadcast(builder, value, SLOTS) for value in arguments[3:]]
         with cgutils.for_range_slice(builder, INDEX(0), arguments[2], INDEX(SLOTS)) as (slot, _):
             masks = None

@@ -9,7 +9,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..._runtime.compiling import HAS_BYTE_PRODUCTS
-from .simd import FLOATS, INDEX, INT, INTS, LANES, below, broadcast, call, lanes_from, lanes_set
+from ..._runtime.llvm import arrays_of, broadcast, call
+from .simd import FLOATS, INDEX, INT, INTS, LANES, below, lanes_from, lanes_set
 
 VECTORS = 4
 TILE = LANES * VECTORS  # The rows whose codes are interleaved,
@@ -17,11 +18,6 @@ GROUP = 4  # this many coordinates at a time.
 # The fields of a coded vector, and of a list of candidates.
 SCALE, SQUARE, ERROR, OFFSET, LIMIT = range(5)
 LOWER, UPPER, ROW = range(3)
-
-
-def _arrays(context: Any, builder: Any, signature: Any, arguments: Any, count: int) -> list[Any]:
-    pairs = zip(signature.args[:count], arguments, strict=False)
-    return [context.make_array(kind)(context, builder, value) for kind, value in pairs]
 
 
 def _at(builder: Any, array: Any, *indices: Any) -> Any:
@@ -95,7 +91,7 @@ def shortlist(
         return None
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        codes, fields, query_codes, query_fields, lists, lengths = _arrays(
+        codes, fields, query_codes, query_fields, lists, lengths = arrays_of(
             context, builder, signature, arguments, 6
         )
         tile, first, start, stop = cgutils.unpack_tuple(builder, arguments[6])
@@ -178,7 +174,7 @@ def keep_within(typing: Any, entries: Any, length: Any, limit: Any) -> Any:
     """Drop a list's candidates whose lower bound is above the limit; its new length."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (entries,) = _arrays(context, builder, signature, arguments, 1)
+        (entries,) = arrays_of(context, builder, signature, arguments, 1)
 
         def keep(first: Any, mask: Any, kept: Any) -> Any:
             values = [_load(builder, _at(builder, entries, f, first), FLOATS) for f in range(3)]
@@ -196,7 +192,7 @@ def count_within(typing: Any, entries: Any, length: Any, limit: Any) -> Any:
     """How many of a list's candidates have an upper bound within the limit."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (entries,) = _arrays(context, builder, signature, arguments, 1)
+        (entries,) = arrays_of(context, builder, signature, arguments, 1)
         length, limit = arguments[1:]
         return _tally(builder, entries, length, limit, UPPER, lambda *s: lanes_set(builder, s[1]))
 
