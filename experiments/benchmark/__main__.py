@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import goals, sweeps
+from . import goals, gpu, sweeps
 
 GOALS: dict[str, Callable[[], Iterable[goals.Row]]] = {
     "small": goals.on_a_small_bank,
@@ -26,7 +26,7 @@ OTHERS: dict[str, Callable[[], Iterable[goals.Row]]] = {
     "calls": sweeps.calls,
     "losses": sweeps.losses,
     "growth": sweeps.growth,
-    "cuda": lambda: itertools.chain([goals.HEADER], goals.against_cdist("cuda")),
+    "cuda": gpu.against_cdist,
 }
 
 

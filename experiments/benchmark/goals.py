@@ -59,18 +59,18 @@ def against_cvxpylayers() -> Iterator[Row]:
             )
 
 
-def against_cdist(device: str = "cpu") -> Iterator[Row]:
+def against_cdist() -> Iterator[Row]:
     for rows, goal in ((1000, 1), (3000, 1), (10_000, 1), (60_000, 3)):
         for num_classes, training in ((None, False), (10, False), (None, True), (10, True)):
-            keys, queries = torch.randn(rows + 256, 64, device=device).split(rows)
-            targets = targets_for(rows, num_classes=num_classes).to(device)
+            keys, queries = torch.randn(rows + 256, 64).split(rows)
+            targets = targets_for(rows, num_classes=num_classes)
             head = filled(keys, targets, num_classes=num_classes).train(training)
             kind = f"{KINDS[num_classes is None]}, {'train' if training else 'eval'}()"
             yield ratio(
                 f"{kind}, backward, cdist + topk; 256 queries, {rows:,} × 64",
                 as_call(head, queries, True),
                 as_call(peers.softmax_head(keys, targets, num_classes), queries, True),
-                goal if device == "cpu" else 2,
+                goal,
             )
 
 

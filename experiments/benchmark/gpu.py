@@ -1,0 +1,44 @@
+"""Times on a GPU: each function yields a header, then rows."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from . import peers
+from .goals import Row
+from .timing import as_call, side_by_side
+from .workloads import embeddings, filled, targets_for
+
+BANKS = (
+    ("noise", 1000, 64),
+    ("noise", 10_000, 64),
+    ("noise", 60_000, 64),
+    ("clusters", 100_000, 384),
+    ("clusters", 1_000_000, 128),
+)
+BATCHES = (1, 256, 2048)
+quickly = partial(side_by_side, seconds=0.02)
+
+
+def against_cdist() -> Iterator[Row]:
+    """The default layer's milliseconds, and its speed against `cdist` + `topk`."""
+    yield "bank", "queries", "classes", "with backward", "scalar", "with backward"
+    for kind, rows, width in BANKS:
+        with torch.device("cuda"):
+            keys, queries = embeddings(kind, rows + max(BATCHES), width).split([rows, max(BATCHES)])
+        pairs = []
+        for num_classes in (10, None):
+            targets = targets_for(rows, num_classes=num_classes).cuda()
+            head = filled(keys, targets, num_classes=num_classes)
+            pairs.append((head, peers.softmax_head(keys, targets, num_classes)))
+        for batch in BATCHES:
+            if batch * rows > 2**29:  # The peer holds every distance at once, several times over.
+                continue
+            times = [
+                quickly(*(as_call(head, queries[:batch], backward) for head in pair))
+                for pair in pairs
+                for backward in (False, True)
+            ]
+            cells = [f"{own:.2f} ({other / own:.1f}×)" for own, other in times]
+            yield f"{rows:,} × {width}", f"{batch:,}", *cells

@@ -1,0 +1,39 @@
+"""The kernels compile for CUDA, which needs no GPU."""
+
+import math
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import pytest
+import torch
+from cases import Case
+
+from drcme_torch import solve
+from drcme_torch._runtime import kernels, lanes
+from drcme_torch._solvers import adversary
+
+
+@pytest.mark.skipif(find_spec("numba_cuda") is None, reason="needs the cuda extra")
+def test_every_solver_kernel_compiles_for_cuda(monkeypatch):
+    from numba import cuda, typeof, types
+
+    launches, device = {}, SimpleNamespace(compute_capability=(8, 0))
+    monkeypatch.setattr(cuda.dispatcher, "get_current_device", lambda: device)
+
+    def record(kernel, count, *arguments, work):
+        launches[kernel] = tuple(a.detach().numpy() if torch.is_tensor(a) else a for a in arguments)
+        kernels.launch(kernel, count, *arguments, work=work)
+
+    for module in (adversary, lanes):
+        monkeypatch.setattr(module, "launch", record)
+    monkeypatch.setattr(lanes, "has_lanes", lambda tensor: False)
+    for name in ("scalar", "box"):
+        case = Case(name)
+        solve(
+            case.queries.requires_grad_(), case.keys, case.targets, norm=math.inf
+        ).risk.sum().backward()
+    assert len(launches) == 5
+    for kernel, arrays in launches.items():
+        signature = types.void(types.int64, typeof(arrays))
+        ptx, _ = cuda.compile_ptx(kernels.cuda_entry(kernel).py_func, signature, cc=(8, 0))
+        assert ".entry" in ptx
