@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from .._runtime.compiling import compiled
+from .._runtime.compiling import compiled, kernel
 from .._runtime.elementwise import where
 from .._runtime.lanes import WIDTH, Value, any_of, group_at, in_lane, lane_of, load, opened, store
 from .._solvers import scalar
@@ -126,7 +126,7 @@ def _local_radii(rows: ndarray, rule: Rule, count: int) -> None:
         rows[RADIUS, i] = confined if rule.confined else radius
 
 
-@compiled
+@kernel
 def regress(
     start: int,
     stop: int,
@@ -182,7 +182,7 @@ def regress(
         store(rows[SLOPE], wanted, slopes[group])
 
 
-@compiled
+@kernel
 def classify(
     start: int,
     stop: int,

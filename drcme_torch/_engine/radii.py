@@ -7,9 +7,18 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._inputs.options import Number, Options
-from .._runtime.compiling import compiled
+from .._runtime.compiling import compiled, kernel
 from .._runtime.elementwise import where
-from .._runtime.lanes import Value, any_of, group_at, launch_groups, load, opened, scatter
+from .._runtime.lanes import (
+    Value,
+    any_of,
+    group_at,
+    launch_groups,
+    load,
+    opened,
+    scatter,
+    zero_like,
+)
 from .._solvers.adversary import most_in_reach
 from . import formulas
 from .membership import rho_of
@@ -123,7 +132,7 @@ def local_values(rows: ndarray, count: int) -> tuple[Value, Value, Value, Value,
     `rows[0]` holds the targets, which are infinite out of reach. `rows[1]` is spare.
     """
     values, deviations = rows[0], rows[1]
-    lower = upper = 0.0  # The ranks of the two middle ones, from 0.
+    lower = upper = zero_like(values[0])  # The ranks of the two middle ones, from 0.
     for i in range(1, count):
         is_used = where(values[i] < math.inf, 1.0, 0.0)
         lower, upper = lower + is_used * (1 - i % 2), upper + is_used * (i % 2)
@@ -141,7 +150,7 @@ def local_values(rows: ndarray, count: int) -> tuple[Value, Value, Value, Value,
     return below, above, typical, least, most
 
 
-@compiled
+@kernel
 def _pick(
     start: int, stop: int, targets: ndarray, weights: ndarray, picks: ndarray, spaces: ndarray
 ) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._engine.membership import soft_weight
 from .._inputs.options import Options
-from .._runtime.compiling import compiled, compiled_with_nan
+from .._runtime.compiling import kernel, kernel_with_nan
 from .._runtime.first_order import refuse_second_derivative
 from .._search.distances import unit_length
 from .._solvers.classes import share
@@ -85,7 +85,7 @@ class _ClassLosses(torch.autograd.Function):
         return by_points, torch.from_numpy(by_logs) if len(by_logs) else None, None
 
 
-@compiled_with_nan
+@kernel_with_nan
 def _in_range(products: ndarray) -> bool:
     total = 0.0
     for i in range(len(products)):
@@ -93,7 +93,7 @@ def _in_range(products: ndarray) -> bool:
     return total < LARGEST
 
 
-@compiled
+@kernel
 def _measure(
     distances: ndarray,
     labels: ndarray,
@@ -143,7 +143,7 @@ def _measure(
             inside[i, j] = (-rho if labels[j] == label else rho) - beyond
 
 
-@compiled
+@kernel
 def _score(
     weights: ndarray,
     labels: ndarray,
@@ -186,7 +186,7 @@ def _score(
         rows[BY_LOG, i] = -rows[BY_LOG, i] / floored if floor else -1.0
 
 
-@compiled
+@kernel
 def _pull(
     distances: ndarray,
     weights: ndarray,

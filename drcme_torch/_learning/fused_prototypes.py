@@ -9,7 +9,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .._runtime.compiling import compiled_with_nan
+from .._runtime.compiling import compiled_with_nan, kernel_with_nan
 from .formulas import KEY_GAIN, POWER, SCALE_GAIN
 
 # Rows times classes times width. Beyond it, a matrix product is faster.
@@ -66,7 +66,7 @@ def _scale(log_scale: float, width: int) -> tuple[float, float]:
     return (1 + growth) * unit, SCALE_GAIN * growth * unit
 
 
-@compiled_with_nan
+@kernel_with_nan
 def _answer(points: ndarray, keys: ndarray, log_scale: float, kept: ndarray, logs: ndarray) -> None:
     """Fill the logs, and keep each row's 1 + d^2 and its probabilities."""
     scale, gain = np.float32(_scale(log_scale, keys.shape[1])[0]), np.float32(KEY_GAIN)
@@ -89,7 +89,7 @@ def _answer(points: ndarray, keys: ndarray, log_scale: float, kept: ndarray, log
             weights[key] /= total
 
 
-@compiled_with_nan
+@kernel_with_nan
 def _pull(
     points: ndarray,
     keys: ndarray,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numba
 from numba.core.codegen import get_host_cpu_features
+from numba.extending import register_jitable
 
 _FEATURES = numba.config.CPU_FEATURES  # Set where the kernels are built for another processor.
 _FEATURES = get_host_cpu_features() if _FEATURES is None else _FEATURES
@@ -23,33 +24,38 @@ def _build_key() -> str:
     digest = hashlib.sha256(bytes([HAS_AVX512, HAS_BYTE_PRODUCTS]))
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if re.search(rb"@(compiled|inlined|register_jitable|overload)|llvmlite", source):
+        if re.search(rb"@(kernel|compiled|inlined|register_jitable|overload)|llvmlite", source):
             digest.update(source)
     return digest.hexdigest()[:12]
 
 
-def compiled(
-    function: Callable[..., Any], flags: frozenset[str] = _FLAGS, forceinline: bool = False
-) -> Any:
-    """Compile `function` without the GIL or reference counts; sums may be vectorised."""
+def _options(flags: frozenset[str]) -> dict[str, Any]:
+    """No reference counts, and no wrapper that nothing calls. Sums may be vectorised."""
+    return {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy", "fastmath": set(flags)}
+
+
+def kernel(function: Callable[..., Any], flags: frozenset[str] = _FLAGS) -> Any:
+    """A function that Python calls. It runs without the GIL, and is cached with all it calls."""
     function.__qualname__ += "_" + _build_key()  # It names the cache's files.
-    jit: Any = functools.partial(
-        numba.njit,
-        nogil=True,
-        _nrt=False,
-        forceinline=forceinline,
-        error_model="numpy",
-        fastmath=set(flags),
-    )
+    jit: Any = functools.partial(numba.njit, nogil=True, **_options(flags))
     try:
         return jit(cache=True)(function)
     except RuntimeError:  # No folder is writable.
         return jit()(function)
 
 
+def compiled(
+    function: Callable[..., Any], flags: frozenset[str] = _FLAGS, forceinline: bool = False
+) -> Any:
+    """A function that only kernels call, which compiles in half the time."""
+    return register_jitable(forceinline=forceinline, **_options(flags))(function)
+
+
 # For comparisons that must notice NaN.
+kernel_with_nan = functools.partial(kernel, flags=_FLAGS - {"nnan"})
 compiled_with_nan = functools.partial(compiled, flags=_FLAGS - {"nnan"})
 # For a value that must have the same bits wherever it is computed.
+kernel_in_order = functools.partial(kernel, flags=_FLAGS - {"reassoc"})
 compiled_in_order = functools.partial(compiled, flags=_FLAGS - {"reassoc"})
 # For a short function whose call would cost as much as its work.
 inlined = functools.partial(compiled, forceinline=True)

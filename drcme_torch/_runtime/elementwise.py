@@ -6,10 +6,11 @@ A formula that is written with these and arithmetic, and marked `@register_jitab
 from typing import Any
 
 import torch
-from numba.extending import overload
+from numba import types
+from numba.extending import lower_builtin, overload, type_callable
 from torch import Tensor
 
-from .lane_type import Wide, select
+from .lane_type import LANES, MASK
 
 
 def minimum(a: Tensor, b: Tensor) -> Tensor:
@@ -52,11 +53,20 @@ def _relu(a) -> Any:  # type: ignore[no-untyped-def]
     return lambda a: max(a, 0.0)
 
 
-@overload(where)
-def _where(condition, a, b) -> Any:  # type: ignore[no-untyped-def]
-    if any(isinstance(kind, Wide) for kind in (condition, a, b)):
-        return lambda condition, a, b: select(condition, a, b)
-    return lambda condition, a, b: a if condition else b
+@type_callable(where)
+def _type_where(context: Any) -> Any:
+    """It is lowered in place, since an overload would be compiled for each mix of types."""
+
+    def signature(condition: Any, a: Any, b: Any) -> Any:
+        kind = LANES if condition == MASK else context.unify_types(a, b)
+        return kind(condition, kind, kind)
+
+    return signature
+
+
+@lower_builtin(where, types.Any, types.Any, types.Any)
+def _where(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.select(*values)
 
 
 @overload(power)

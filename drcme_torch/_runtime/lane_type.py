@@ -9,13 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core.imputils import lower_cast
 from numba.core.typeconv import Conversion
-from numba.extending import (
-    intrinsic,
-    lower_builtin,
-    models,
-    register_model,
-    type_callable,
-)
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from .llvm import broadcast, call
 
@@ -116,9 +110,3 @@ _define(max, LANES, LANES, 2, _extreme(">"))
 _define(operator.pow, LANES, LANES, 2, _routine("pow"))
 _define(abs, LANES, LANES, 1, _routine("fabs"))
 _define(math.sqrt, LANES, LANES, 1, _routine("sqrt"))
-
-
-@intrinsic
-def select(typing: Any, mask: Any, a: Any, b: Any) -> Any:
-    """`where` for lanes."""
-    return LANES(MASK, LANES, LANES), lambda context, builder, _, values: builder.select(*values)

@@ -14,10 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import (
-    intrinsic,
-    register_jitable,
-)
+from numba.extending import intrinsic, register_jitable
 from numpy import ndarray
 from torch import Tensor
 
@@ -178,3 +175,9 @@ def any_of(typing: Any, mask: Any) -> Any:
         return cgutils.is_true(builder, builder.bitcast(values[0], ir.IntType(WIDTH)))
 
     return types.boolean(mask), generate if mask == MASK else _unchanged
+
+
+@intrinsic
+def zero_like(typing: Any, value: Any) -> Any:
+    """A sum that starts from a plain 0 has each function that takes it compiled twice."""
+    return value(value), lambda context, *_: context.get_constant_null(value)

@@ -17,7 +17,7 @@ from numba._dispatcher import compute_fingerprint
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .compiling import compiled
+from .compiling import kernel
 
 _INT = ir.IntType(64)
 _TASK = ir.FunctionType(ir.VoidType(), [_INT, _INT, cgutils.voidptr_t])
@@ -54,7 +54,7 @@ def spread(
         kernel(0, count, *arguments)  # A thread failed. Here the error can be raised.
 
 
-@compiled
+@kernel
 def _spread(
     parallel_for: int, kernel: int, count: int, threads: int, shared: Any, own: Any
 ) -> bool:

@@ -3,7 +3,7 @@
 from numpy import ndarray
 from torch import Tensor
 
-from .._runtime.compiling import compiled
+from .._runtime.compiling import compiled, kernel
 from .._runtime.elementwise import where
 from .._runtime.kernels import launch
 from .._runtime.lanes import Value, any_of, load
@@ -89,7 +89,7 @@ def admit(values: ndarray, lo: ndarray, hi: ndarray, count: int) -> tuple[Value,
     return least_admitted, best, best_mass
 
 
-@compiled
+@kernel
 def _thresholds(
     start: int, stop: int, values: ndarray, lo: ndarray, hi: ndarray, thresholds: ndarray
 ) -> None:

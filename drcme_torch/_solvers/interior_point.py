@@ -15,9 +15,9 @@ import math
 
 from numpy import ndarray
 
-from .._runtime.compiling import compiled
+from .._runtime.compiling import compiled, kernel
 from .._runtime.elementwise import where
-from .._runtime.lanes import Value, any_of, gathered, group_at, in_lane, lane_of, opened
+from .._runtime.lanes import Value, any_of, gathered, group_at, in_lane, lane_of, opened, zero_like
 from .adversary import admit, load_values, load_weights
 
 # On a least risk of 1/4 to 1. The first is aimed at; an answer above the second is refused.
@@ -45,7 +45,7 @@ def spaces_for(rows: int, outputs: int) -> list[tuple[int, ...]]:
     return [(ROW_FIELDS, rows), (VECTOR_FIELDS, rows, outputs), system]
 
 
-@compiled
+@kernel
 def minimise(
     start: int,
     stop: int,
@@ -93,7 +93,8 @@ def _normalise(n: int, block: int, space: Space) -> tuple[Value, Value]:
     The result is that scale, and the total weight.
     """
     rows, vectors, system = space
-    targets, m, mass, mandatory = vectors[TARGET], vectors.shape[2], 0.0, 0.0
+    targets, m = vectors[TARGET], vectors.shape[2]
+    mass = mandatory = zero_like(rows[HI, 0])
     for i in range(n):
         mass += rows[HI, i]
         mandatory += rows[LO, i]
@@ -111,7 +112,7 @@ def _normalise(n: int, block: int, space: Space) -> tuple[Value, Value]:
         rows[SPAN, i] = where(span > 1e-14 * rows[HI, i], span, 0.0)
         for c in range(m):
             targets[i, c] -= system[CENTRE, c]
-    _evaluate(n, block, 1e-150 + 0 * mass, space)
+    _evaluate(n, block, 1e-150 + zero_like(mass), space)
     scale = math.sqrt(admit(rows[LOSS], rows[LO], rows[HI], n)[1])
     inverse = where(scale > 1e-140, 1 / scale, 0.0)
     for i in range(n):
@@ -162,13 +163,14 @@ def _follow_path(
     """Run from the centre, and report each pending query as it arrives."""
     rows, vectors, system = space
     m, beta, step = vectors.shape[2], system[BETA], system[STEP]
-    pairs, mandatory = 1.0, 0.0
+    mandatory = zero_like(rows[LO, 0])
+    pairs = 1 + mandatory
     for i in range(n):
         pairs += where(rows[SPAN, i] > 0, 2.0, 0.0)
         mandatory += rows[LO, i]
     for c in range(m):
         beta[c] = 0
-    aim = 0.3 + 0 * pairs
+    aim = 0.3 + zero_like(pairs)
     smoothing = SMOOTHING * aim
     _evaluate(n, block, smoothing, space)
     _, level, mass = admit(rows[LOSS], rows[LO], rows[HI], n)

@@ -12,7 +12,7 @@ from numba.extending import register_jitable
 from numpy import ndarray
 from torch import Tensor
 
-from .._runtime.compiling import compiled_in_order
+from .._runtime.compiling import compiled_in_order, kernel_in_order
 from .._runtime.elementwise import at_least, where
 from .._runtime.first_order import refuse_second_derivative
 from .._runtime.lanes import (
@@ -222,7 +222,7 @@ def _load(problem: tuple[ndarray, ...], group: slice, rows: ndarray) -> int:
     return count
 
 
-@compiled_in_order
+@kernel_in_order
 def _minimise_each(
     start: int,
     stop: int,
@@ -242,7 +242,7 @@ def _minimise_each(
             scatter(value, minima[group, field])
 
 
-@compiled_in_order
+@kernel_in_order
 def _differentiate_each(
     start: int,
     stop: int,

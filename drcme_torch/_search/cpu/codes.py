@@ -11,7 +11,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..._runtime.compiling import compiled
+from ..._runtime.compiling import compiled, kernel
 from ..._runtime.kernels import launch
 from ..distances import unit_length
 from .packing import COSINE, inverse_length
@@ -87,7 +87,7 @@ def encode(
     return scale, scale * scale * squares, error + (factor != 1) * 1e-15 / unit
 
 
-@compiled
+@kernel
 def _encode_keys(
     start: int,
     stop: int,

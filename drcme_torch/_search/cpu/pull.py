@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..._runtime.compiling import compiled
+from ..._runtime.compiling import compiled, kernel
 from ..._runtime.first_order import refuse_second_derivative
 from ..._runtime.kernels import launch
 from .heap import FAR
@@ -60,7 +60,7 @@ def pulled(
     return torch.from_numpy(by_points), torch.from_numpy(by_keys)
 
 
-@compiled
+@kernel
 def _pull_points(
     start: int,
     stop: int,
@@ -80,7 +80,7 @@ def _pull_points(
                 _add_pull(by_points[q], points[q], key, factor, metric, grad[q, j], distances[q, j])
 
 
-@compiled
+@kernel
 def _pull_keys(
     start: int,
     stop: int,

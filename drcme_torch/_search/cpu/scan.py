@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..._runtime.compiling import compiled, compiled_with_nan, inlined
+from ..._runtime.compiling import compiled, compiled_with_nan, inlined, kernel
 from ..._runtime.kernels import launch
 from . import heap
 from .packing import (
@@ -114,7 +114,7 @@ def merged(distances: ndarray, indices: ndarray) -> tuple[ndarray, ndarray]:
     return best
 
 
-@compiled
+@kernel
 def _merge(
     distances: ndarray, indices: ndarray, taken: ndarray, best: ndarray, best_indices: ndarray
 ) -> None:
@@ -154,7 +154,7 @@ def square_between(point: ndarray, key: ndarray, factor: float, metric: int) -> 
     return summed_differences(point, key, factor, False)
 
 
-@compiled
+@kernel
 def _scan(
     start: int,
     stop: int,

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..._runtime.compiling import HAS_BYTE_PRODUCTS, compiled
+from ..._runtime.compiling import HAS_BYTE_PRODUCTS, compiled, kernel
 from ..._runtime.kernels import launch
 from . import heap
 from .codes import UNBOUNDED, Codes, encode
@@ -83,7 +83,7 @@ def sift(
     return *merged(distances, indices), measured
 
 
-@compiled
+@kernel
 def _sift(
     start: int,
     stop: int,
