@@ -13,7 +13,7 @@ from ._bank.packed import EXTRA_STATE
 from ._bank.processes import Mode
 from ._bank.rows import Schema
 from ._bank.stored import check_kind
-from ._engine.membership import k_of, rho_of
+from ._engine.rule import k_of, rho_of
 from ._inputs.options import NAMES, Options, check_count
 from ._inputs.settings import Settings, Values, as_names, learnt_unit, storable
 from ._learning.memory import Memory

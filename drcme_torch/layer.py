@@ -13,9 +13,9 @@ from ._bank.processes import Mode
 from ._bank.table import Calibration, Snapshot
 from ._engine import operator
 from ._engine.entry import run
-from ._engine.membership import k_of, rho_of
 from ._engine.overflow import estimate_or_nan
 from ._engine.readouts import CertifiedRadius, Risk, Solve
+from ._engine.rule import k_of, rho_of
 from ._engine.solution import Solution
 from ._inputs import checks
 from ._inputs.checks import Labels

@@ -9,8 +9,8 @@ from .._inputs.options import Number
 from .._search import FAR, nearest_rival
 from .._solvers.classes import slotted
 from .classes import votes
-from .membership import rho_of
 from .neighbourhood import Neighbourhood
+from .rule import rho_of
 
 BISECTIONS = 40
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._search import FAR
 from .._solvers.classes import Tally, slotted, tally
-from .formulas import guess_of
+from .formulas import guess_of, probability
 from .neighbourhood import Neighbourhood
 from .solution import Solution, packed
 
@@ -54,10 +54,11 @@ def votes(neighbourhood: Neighbourhood, sums: Tally | None = None) -> Votes:
     shares = shares.where(shares.any(1, keepdim=True), sums.in_reach)
     if neighbourhood.decay:
         hi = neighbourhood.membership[1]
-        rest = guess_of((hi / hi.sum(1, keepdim=True)).square().sum(1, keepdim=True), 1, count)
+        guess = guess_of((hi / hi.sum(1, keepdim=True)).square().sum(1, keepdim=True), 1, count)
     else:  # Hard shares are piecewise constant: their gradient is 0, but a backward pass must run.
-        rest = FLOOR + 0 * neighbourhood.nearest
-    probabilities = torch.addcdiv(rest, shares, shares.sum(1, keepdim=True))
+        guess = FLOOR + 0 * neighbourhood.nearest
+    probabilities = probability(shares / shares.sum(1, keepdim=True), guess, count)
+    rest = probability(0, guess, count)
 
     fixed = probabilities.detach()
     best = fixed.amax(1, keepdim=True)
@@ -65,9 +66,9 @@ def votes(neighbourhood: Neighbourhood, sums: Tally | None = None) -> Votes:
         winner = _tie_winner(fixed >= best * (1 - 1e-14), sums, neighbourhood)
         runner_up = fixed.scatter(1, winner, 0).amax(1, keepdim=True)
         lift = (runner_up * (1 + LEAD) - best).clamp_min(0)
-        probabilities = probabilities.scatter_add(1, winner, lift)
-    total = probabilities.sum(1, keepdim=True).add(rest, alpha=count - shares.shape[1])
-    return Votes(sums.classes, probabilities / total, rest / total, count)
+        probabilities = probabilities.scatter_add(1, winner, lift) / (1 + lift)
+        rest = rest / (1 + lift)
+    return Votes(sums.classes, probabilities, rest, count)
 
 
 def estimate(neighbourhood: Neighbourhood) -> Tensor:

@@ -1,63 +1,25 @@
-"""The formulas of the estimator, which the torch stages and the fused kernels share."""
-
-from typing import Any
+"""The formulas from weights to answers, which the torch stages and the fused kernels share."""
 
 from numba.extending import register_jitable
 
-from .._runtime.elementwise import at_least, minimum, power, relu
+from .._runtime.elementwise import Value, minimum, relu
 
-# Distances that differ by float64 rounding alone are tied.
-TIE = 2.0**-48
 # With decay, a uniform guess joins the classes' vote with the weight of this many typical rows.
 GUESS_ROWS = 0.1
 # Scales a median absolute deviation to the standard deviation of Gaussian noise.
 NORMAL_SCALE = 1.4826
-
-Value = Any  # A tensor, or in a kernel a number or its lanes.
-
-
-@register_jitable
-def with_ties(distance: Value, slack: float) -> Value:
-    """Just past this distance and those that tie with it."""
-    return distance * (1 + TIE) + slack if slack else distance * (1 + TIE)
-
-
-@register_jitable
-def without_ties(distance: Value, slack: float) -> Value:
-    """Just short of them."""
-    return distance * (1 - TIE) - slack
-
-
-@register_jitable
-def paper_membership(
-    distance: Value, gamma: Value, rho: Value, slack: float
-) -> tuple[Value, Value]:
-    """lo and hi at decay 0, as booleans: whether a row is mandatory, and whether it is in reach."""
-    return distance <= with_ties(gamma, slack) - rho, distance <= with_ties(gamma + rho, slack)
-
-
-@register_jitable
-def budget(distance: Value, gamma: Value, rho: Value) -> Value:
-    """What is left of rho once a row has moved to within gamma."""
-    return at_least(rho - relu(distance - gamma), 0.0)
-
-
-@register_jitable
-def falling_rho(rho_spacing: Value, spacing: Value, span: Value) -> Value:
-    """Rho as a distance. The span caps the spacing, so that the nearest row keeps its weight."""
-    return rho_spacing * minimum(spacing, span)
-
-
-@register_jitable
-def falling_weights(inside: Value, rho: Value, decay: float) -> tuple[Value, Value]:
-    """lo and hi of a row that lies this far inside gamma + rho, in any one unit."""
-    return power(relu(inside - 2 * rho), decay), power(relu(inside), decay)
 
 
 @register_jitable
 def guess_of(squares: Value, total: Value, num_classes: int) -> Value:
     """What the guess adds to each class's share, from the sum of hi^2 and the sum of hi."""
     return squares / (total * total) * (GUESS_ROWS / num_classes)
+
+
+@register_jitable
+def probability(vote: Value, guess: Value, num_classes: int) -> Value:
+    """Of a class with this part of the classes' worst-case shares."""
+    return (vote + guess) / (1 + num_classes * guess)
 
 
 @register_jitable

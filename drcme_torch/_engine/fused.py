@@ -25,8 +25,8 @@ from .._search.cpu.packing import METRICS
 from .._search.cpu.pull import pulled
 from .._search.cpu.scan import NO_EXCLUSIONS, Exclusions
 from .._search.distances import placed
-from .fused_kernels import FIELDS, Rule, classify, regress
-from .fused_rule import rule_of
+from .fused_kernels import FIELDS, classify, regress
+from .fused_plan import Plan, plan_of
 from .widening import GROWTH
 
 # Larger calls are chunked by the general path, whose cost for each call no longer matters.
@@ -40,11 +40,11 @@ def estimate(
     """The estimate, or None if this is not the usual call. `general` answers unusual queries."""
     if not _is_usual(queries, support):
         return None
-    rule, targets = rule_of(options, support.targets.shape[0]), support.targets
-    if rule is None or not (support.checked or _has_good_values(support, options)):
+    plan, targets = plan_of(options, support.targets.shape[0]), support.targets
+    if plan is None or not (support.checked or _has_good_values(support, options)):
         return None
     flat = queries if queries.ndim == 2 else queries.reshape(-1, queries.shape[-1])
-    result = _estimate(flat, support, options, rule, rule.outer_rank, general)
+    result = _estimate(flat, support, options, plan, plan.wanted, general)
     if result is None or (queries.ndim == 2 and targets.ndim == 1 and not options.level_shape):
         return result
     return result.view(queries.shape[:-1] + options.estimate_shape(targets.shape[1:]))
@@ -54,7 +54,7 @@ def _estimate(
     queries: Tensor,
     support: Support,
     options: Options,
-    rule: Rule,
+    plan: Plan,
     wanted: int,
     general: Callable[[Tensor], Tensor],
 ) -> Tensor | None:
@@ -74,7 +74,8 @@ def _estimate(
     wants_gradient = flat.requires_grad and torch.is_grad_enabled()
     if wants_gradient and classes and not support.checked:
         targets = targets.copy()  # The backward pass reads them again.
-    inputs = distances, slots if hidden is NO_EXCLUSIONS else hidden.key_tags[slots], targets, rule
+    rows = slots if hidden is NO_EXCLUSIONS else hidden.key_tags[slots]
+    inputs = distances, rows, targets, *plan[1 : 2 if classes else 3]
     output = np.empty((count, classes) if classes else count, np.float32)
     slopes = np.zeros((count, wanted)) if wants_gradient and not classes else _NO_SLOPES
     unusual = _answer(inputs, output, slopes)
@@ -85,9 +86,9 @@ def _estimate(
     if not len(unusual):
         return result
     others, rest = torch.from_numpy(unusual), None
-    if not rule.decay and wanted == rule.outer_rank < len(targets):  # Their reach may hold more.
+    if not plan.rule.decay and wanted == plan.wanted < len(targets):  # Their reach may hold more.
         wider = min(GROWTH * wanted, len(targets))
-        rest = _estimate(queries[others], support, options, rule, wider, general)
+        rest = _estimate(queries[others], support, options, plan, wider, general)
     rest = general(queries[others]) if rest is None else rest
     return result.index_put((others,), rest.view(-1, *result.shape[1:]))
 

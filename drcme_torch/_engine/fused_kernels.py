@@ -11,14 +11,25 @@ import numpy as np
 from numpy import ndarray
 
 from .._runtime.compiling import compiled, kernel
-from .._runtime.elementwise import where
-from .._runtime.lanes import WIDTH, Value, any_of, group_at, in_lane, lane_of, load, opened, store
+from .._runtime.elementwise import Value, where
+from .._runtime.lanes import (
+    WIDTH,
+    any_of,
+    group_at,
+    in_lane,
+    lane_of,
+    load,
+    opened,
+    store,
+    zero_like,
+)
 from .._solvers import scalar
 from .._solvers.classes import share
 from .._solvers.scalar import BOTTOM, BY_BOTTOM, BY_HI, BY_LO, BY_TOP, HI, LO, TOP
 from . import formulas
 from .classes import LEAD
 from .radii import local_values
+from .rule import RATIO, Rule, budget, edge_of, gamma_in, rho_in, spacing_in, weights_of
 
 # Below this mandatory weight, the sums over the other classes would need more care.
 LEAST_WEIGHT = 1e-6
@@ -27,51 +38,36 @@ FIELDS = scalar.FIELDS + 5
 DISTANCE, SLOPE, RADIUS, TARGET, SPARE = range(scalar.FIELDS, FIELDS)
 
 
-class Rule(NamedTuple):
-    """The numbers that `Edges` and `radii_of` work from."""
+class Targets(NamedTuple):
+    """How far scalar targets may move, and what is estimated of them."""
 
-    k: int
-    outer_rank: int
-    stretch: float  # Turns the distance from rank k to the outer rank into the spacing.
-    rho_spacing: float
-    decay: float
-    slack: float
-    deviations: float  # The targets' radius.
+    deviations: float  # Their radius, with decay.
     confined: bool
+    theta: float  # Their cost, at decay 0.
     level: float  # Of the quantile, or `scalar.SQUARED`.
-    # At decay 0 these three take the place of the spacing and the deviations.
-    rho: float
-    rho_ratio: float
-    theta: float
 
 
 @compiled
 def _edges(distances: ndarray, rule: Rule) -> tuple[Value, Value, Value]:
-    """The falling edge, rho, and whether the spacing is what set rho."""
-    gamma = distances[rule.k - 1]
-    spacing, span = (distances[rule.outer_rank - 1] - gamma) * rule.stretch, gamma - distances[0]
-    rho = formulas.falling_rho(rule.rho_spacing, spacing, span)
-    return formulas.without_ties(gamma + rho, rule.slack), rho, spacing < span
+    gamma = gamma_in(distances, rule)
+    rho = rho_in(distances, gamma, rule)
+    return gamma, rho, edge_of(gamma, rho, rule)
 
 
 @compiled
-def _weigh(distances: ndarray, rule: Rule, lo: ndarray, hi: ndarray) -> tuple[int, Value]:
-    """Fill lo and hi. The most rows in reach, and whether the query is a usual one."""
-    edge, rho, _ = _edges(distances, rule)
-    span = edge - distances[0]
-    unit, count = 1 / where(span > 0, span, 1.0), 0
+def _weigh(distances: ndarray, rule: Rule, lo: ndarray, hi: ndarray) -> int:
+    """Fill lo and hi; the most rows in reach."""
+    (gamma, rho, edge), nearest, count = _edges(distances, rule), distances[0], 0
     for i in range(len(distances)):
-        lo[i], hi[i] = formulas.falling_weights(
-            (edge - distances[i]) * unit, rho * unit, rule.decay
-        )
+        lo[i], hi[i] = weights_of(distances[i], nearest, gamma, rho, edge, rule)
         count += any_of(hi[i] > 0)
-    return count, lo[0] > LEAST_WEIGHT
+    return count
 
 
 @compiled
-def _unweigh(distances: ndarray, rule: Rule, count: int, rows: ndarray, grad: ndarray) -> None:
-    """From the gradient in lo and hi to the gradient in the distances."""
-    edge, rho, by_spacing = _edges(distances, rule)
+def _pull_weights(distances: ndarray, rule: Rule, count: int, rows: ndarray, grad: ndarray) -> None:
+    """From the gradient in lo and hi to that in the distances, with decay and a `rho_spacing`."""
+    gamma, rho, edge = _edges(distances, rule)
     by_edge = by_rho = 0.0
     for i in range(count):
         inside = edge - distances[i]
@@ -82,48 +78,41 @@ def _unweigh(distances: ndarray, rule: Rule, count: int, rows: ndarray, grad: nd
         by_rho += upper - lower
     for i in range(count, len(grad)):
         grad[i] = 0
-    by_rho *= rule.rho_spacing * where(by_spacing, rule.stretch, 1.0)
+    by_spacing = spacing_in(distances, gamma, rule) < gamma - distances[0]
+    by_rho *= rule.rho * where(by_spacing, rule.stretch, 1.0)
     grad[rule.k - 1] += by_edge + where(by_spacing, -by_rho, by_rho)
     grad[rule.outer_rank - 1] += where(by_spacing, by_rho, 0.0)
     grad[0] -= where(by_spacing, 0.0, by_rho)
 
 
 @compiled
-def _weigh_as_the_paper(rows: ndarray, rule: Rule) -> tuple[int, Value]:
-    """As `_weigh`, and fill the radii. A query is unusual if its last row is in reach."""
-    distances, count = rows[DISTANCE], 0
-    gamma = distances[rule.k - 1]
-    rho = rule.rho + rule.rho_ratio * gamma
-    for i in range(len(distances)):
-        is_mandatory, in_reach = formulas.paper_membership(distances[i], gamma, rho, rule.slack)
-        rows[LO, i], rows[HI, i] = where(is_mandatory, 1.0, 0.0), where(in_reach, 1.0, 0.0)
-        rows[RADIUS, i] = formulas.budget(distances[i], gamma, rho) / rule.theta
-        count += any_of(in_reach)
-    return count, ~in_reach
-
-
-@compiled
-def _unweigh_as_the_paper(rows: ndarray, rule: Rule, count: int) -> None:
-    """From the gradient in the targets' ends, through their radii, to that in the distances."""
+def _pull_radii(rows: ndarray, rule: Rule, theta: float, count: int) -> None:
+    """At decay 0: from the gradient in the targets' ends to that in the distances."""
     distances, slopes, by_gamma = rows[DISTANCE], rows[SLOPE], 0.0
+    gamma, ratio = gamma_in(distances, rule), rule.rho if rule.rho_unit == RATIO else 0.0
     for i in range(len(distances)):
         slopes[i] = 0
     for i in range(count):
-        by_budget = where(rows[RADIUS, i] > 0, rows[BY_TOP, i] - rows[BY_BOTTOM, i], 0) / rule.theta
-        slopes[i] = where(distances[i] > distances[rule.k - 1], -by_budget, 0.0)
-        by_gamma += rule.rho_ratio * by_budget - slopes[i]
+        by_budget = where(rows[RADIUS, i] > 0, rows[BY_TOP, i] - rows[BY_BOTTOM, i], 0) / theta
+        slopes[i] = where(distances[i] > gamma, -by_budget, 0.0)
+        by_gamma += ratio * by_budget - slopes[i]
     slopes[rule.k - 1] += by_gamma
 
 
 @compiled
-def _local_radii(rows: ndarray, rule: Rule, count: int) -> None:
-    radius = least = most = 0.0
-    if rule.deviations:
+def _fill_radii(rows: ndarray, rule: Rule, moves: Targets, count: int) -> None:
+    if not rule.decay:
+        gamma, rho, _ = _edges(rows[DISTANCE], rule)
+        for i in range(count):
+            rows[RADIUS, i] = budget(rows[DISTANCE, i], gamma, rho) / moves.theta
+        return
+    radius = least = most = zero_like(rows[TARGET, 0])
+    if moves.deviations:
         below, above, typical, least, most = local_values(rows[TARGET:], count)
-        radius = rule.deviations * formulas.local_radius(below, above, typical)
+        radius = moves.deviations * formulas.local_radius(below, above, typical)
     for i in range(count):
         confined = formulas.confined(radius, rows[TARGET, i], least, most)
-        rows[RADIUS, i] = confined if rule.confined else radius
+        rows[RADIUS, i] = confined if moves.confined else radius
 
 
 @kernel
@@ -134,6 +123,7 @@ def regress(
     indices: ndarray,
     targets: ndarray,
     rule: Rule,
+    moves: Targets,
     estimates: ndarray,
     slopes: ndarray,
     unusual: ndarray,
@@ -146,37 +136,35 @@ def regress(
         group = group_at(rows, number)
         found, size = indices[group], len(indices[group])
         load(distances[group], wanted, rows[DISTANCE])
+        count = max(_weigh(rows[DISTANCE], rule, lo, hi), 1)
         if rule.decay:
-            count, is_usual = _weigh(rows[DISTANCE], rule, lo, hi)
+            is_usual = lo[0] > LEAST_WEIGHT
             # An unusual query gets one row, so that its lane holds a problem like any other.
             lo[0], hi[0] = where(is_usual, lo[0], 1), where(is_usual, hi[0], 1)
-            count = max(count, 1)
         else:
-            count, is_usual = _weigh_as_the_paper(rows, rule)
-            is_usual |= wanted == len(targets)
+            is_usual = (hi[wanted - 1] == 0) | (wanted == len(targets))
         for lane in range(WIDTH):
             own_targets, own_rows = in_lane(near, lane), found[min(lane, size - 1)]
             for i in range(count):
                 own_targets[i] = targets[own_rows[i]]
         for i in range(count):
             near[i] = where(hi[i] > 0, near[i], math.inf)
-        if rule.decay:
-            _local_radii(rows, rule, count)
+        _fill_radii(rows, rule, moves, count)
         for i in range(count):  # As in `load_values`, a row out of reach copies the first.
             rows[BOTTOM, i] = where(hi[i] > 0, near[i] - radii[i], near[0] - radii[0])
             rows[TOP, i] = where(hi[i] > 0, near[i] + radii[i], near[0] + radii[0])
-        minimum = scalar.minimum_of(rows, count, rule.level)
+        minimum = scalar.minimum_of(rows, count, moves.level)
         for lane in range(size):
             bits = formulas.steadied(np.float64(lane_of(minimum.estimate, lane)).view(np.int64))
             estimates[group.start + lane] = np.int64(bits).view(np.float64)
             unusual[group.start + lane] = not lane_of(is_usual, lane)
         if not len(slopes):
             continue
-        scalar.differentiate(rows, count, rule.level, minimum, 1.0)
+        scalar.differentiate(rows, count, moves.level, minimum, 1.0)
         if rule.decay:
-            _unweigh(rows[DISTANCE], rule, count, rows, rows[SLOPE])
+            _pull_weights(rows[DISTANCE], rule, count, rows, rows[SLOPE])
         else:
-            _unweigh_as_the_paper(rows, rule, count)
+            _pull_radii(rows, rule, moves.theta, count)
         for i in range(wanted):
             rows[SLOPE, i] = where(is_usual, rows[SLOPE, i], 0.0)
         store(rows[SLOPE], wanted, slopes[group])
@@ -206,8 +194,8 @@ def classify(
     )
     lo, hi, num_classes = rows[LO], rows[HI], logs.shape[1]
     for q in range(start, stop):
-        (count, is_usual), used, total, squares = _weigh(distances[q], rule, lo, hi), 0, 0.0, 0.0
-        for i in range(count if is_usual else 0):
+        count, used, total, squares = _weigh(distances[q], rule, lo, hi), 0, 0.0, 0.0
+        for i in range(count if lo[0] > LEAST_WEIGHT else 0):
             label = labels[indices[q, i]]
             slot = slot_of[label]  # Whatever an earlier query left there fails this check.
             if not (slot < used and classes[slot] == label):
@@ -227,19 +215,19 @@ def classify(
             unusual[q] = True
             continue
         guess = formulas.guess_of(squares, total, num_classes)
-        whole = 1 + num_classes * guess
         if not len(slopes):
-            rest = math.log(guess / whole)
+            rest = math.log(formulas.probability(0.0, guess, num_classes))
             for c in range(num_classes):
                 logs[q, c] = rest
             for s in range(used):
-                logs[q, classes[s]] = math.log((shares[s] / votes + guess) / whole)
+                own = formulas.probability(shares[s] / votes, guess, num_classes)
+                logs[q, classes[s]] = math.log(own)
             continue
 
         by_all = by_votes = all_others = 0.0
         for c in range(num_classes):
             by_all += logs[q, c]
-        by_guess = by_all / (guess * whole)
+        by_guess = by_all / (guess * (1 + num_classes * guess))
         for s in range(used):
             by_mandatory[s] = by_vote = logs[q, classes[s]] / (shares[s] / votes + guess)
             by_guess += by_vote - logs[q, classes[s]] / guess
@@ -253,4 +241,4 @@ def classify(
             by_concentration = 2 * by_guess * guess * (hi[i] / squares - 1 / total)
             rows[BY_LO, i] = by_mandatory[slots[i]]
             rows[BY_HI, i] = all_others - by_others[slots[i]] + by_concentration
-        _unweigh(distances[q], rule, count, rows, slopes[q])
+        _pull_weights(distances[q], rule, count, rows, slopes[q])

@@ -10,7 +10,8 @@ from .._inputs.options import Number, Options
 from .._inputs.request import Request
 from .._search import FAR, METRICS, Neighbours
 from .balance import class_totals
-from .membership import Edges, rows_to_find, slack_of, soft_membership, soft_weight
+from .membership import Edges, soft_membership, soft_weight
+from .rule import rows_to_find
 
 # With no mandatory row, soft lower weights vanish faster than the tails of rows out of reach.
 # Holding their sum at this share of the upper weights' lets smoothing tend to the exact estimator.
@@ -30,10 +31,8 @@ class Neighbourhood(Edges):
     """The edges of each query, with the rows inside them."""
 
     def __init__(self, request: Request, found: Neighbours) -> None:
-        slack = (
-            0.0 if request.keys is None else slack_of(request.options, request.keys.values.dtype)
-        )
-        super().__init__(found.distances, request.options, request.usable, slack)
+        dtype = None if request.keys is None else request.keys.values.dtype
+        super().__init__(found.distances, request.options, request.usable, dtype)
         self.request, self.found = request, found
 
     def under(self, options: Options) -> "Neighbourhood":
@@ -81,16 +80,14 @@ class Neighbourhood(Edges):
         """Every row within this distance bears on the answer."""
         if self.smoothing is not None:
             needed = self._soft_reach
-        elif self.decay:
-            needed = self.with_ties(self.reach).where(self.flat, self.falling_edge.detach())
         else:
-            needed = self.with_ties(self.reach)
+            needed = self.reach.where(self.flat, self.edge.detach()) if self.decay else self.reach
         if self.options.gamma is not None:
             needed = needed.maximum(self.with_ties(self.nearest))
         if self._smooths_itself or (self.options.rho_unit == "rho_spacing" and not self.decay):
             return needed.maximum(self.with_ties(self.outer_distance))
         if self.decay and self.options.rho_unit == "rho_spacing":
-            return needed.maximum(self.without_ties(self.outer_distance.detach()))
+            return needed.maximum(self.without_ties(self.outer_distance))
         return needed
 
     def unsettled(self) -> Tensor:
@@ -101,10 +98,9 @@ class Neighbourhood(Edges):
     def exact_membership(self) -> tuple[Tensor, Tensor]:
         """lo and hi without smoothing."""
         stranded = self.stranded
-        lo, hi = self.falling_membership() if self.decay else self.paper_membership()
+        lo, hi = self.weights()
         if self.options.rho_value is not None:  # A given rho may reach even the padding.
             lo, hi = (bound * (self.distances < FAR) for bound in (lo, hi))
-        lo, hi = lo.double(), hi.double()
         if stranded is not None:
             nearest = (self.distances <= self.with_ties(self.nearest)).double()
             lo, hi = nearest.where(stranded, lo), nearest.where(stranded, hi)
@@ -138,7 +134,7 @@ class Neighbourhood(Edges):
             raise ValueError(f"queries and keys must be less than {FAR / 2:g} apart: rescale them")
         if not fixed:
             return None
-        stranded = self.nearest > self.with_ties(self.reach)
+        stranded = self.nearest > self.reach
         if not stranded.any():
             return None
         if self.options.on_empty == "nearest":
@@ -174,7 +170,7 @@ class Neighbourhood(Edges):
             mandatory = mandatory * self.row_weights[:, :1]
         tail = TRAINING_TAIL if self._smooths_itself else torch.finfo(self.request.dtype).eps
         widths = torch.log(total / (tail * mandatory)) / (self.decay or 1)
-        return self.with_ties(self.reach) + smoothing * widths.detach()
+        return self.reach + smoothing * widths.detach()
 
     def _weighted(self, membership: Tensor) -> Tensor:
         return membership if self.row_weights is None else membership * self.row_weights

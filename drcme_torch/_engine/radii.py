@@ -8,9 +8,8 @@ from torch import Tensor
 
 from .._inputs.options import Number, Options
 from .._runtime.compiling import compiled, kernel
-from .._runtime.elementwise import where
+from .._runtime.elementwise import Value, where
 from .._runtime.lanes import (
-    Value,
     any_of,
     group_at,
     launch_groups,
@@ -21,8 +20,8 @@ from .._runtime.lanes import (
 )
 from .._solvers.adversary import most_in_reach
 from . import formulas
-from .membership import rho_of
 from .neighbourhood import Neighbourhood, checked_size
+from .rule import budget, rho_of
 
 # With decay, the default radius is this times rho_spacing times the root of k, in local deviations.
 DEFAULT_RADIUS = 3.0
@@ -42,7 +41,7 @@ def radii_of(neighbourhood: Neighbourhood, theta: Number | None, radius: Number 
 
 
 def _budgets(neighbourhood: Neighbourhood) -> Tensor:
-    return formulas.budget(neighbourhood.distances, neighbourhood.gamma, neighbourhood.rho)
+    return budget(neighbourhood.distances, neighbourhood.gamma, neighbourhood.rho)
 
 
 def default_deviations(options: Options, k: Number) -> Number:

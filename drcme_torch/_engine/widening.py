@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._inputs.request import Request
 from .._search import Neighbours, numbers_per_row
-from .membership import rows_to_find
 from .neighbourhood import Neighbourhood
 from .recompute import recomputed
+from .rule import rows_to_find
 
 # Queries are taken in chunks whose local problems hold about this many numbers.
 CHUNK_NUMBERS = 2**19

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .._engine import classes, regression
 from .._engine.classes import Votes
-from .._engine.membership import k_of
 from .._engine.neighbourhood import Neighbourhood
 from .._engine.readouts import Measures
+from .._engine.rule import k_of
 from .._inputs.options import SETTINGS, Number, Options
 from .._inputs.request import Request
 from .._search import Neighbours, nearest

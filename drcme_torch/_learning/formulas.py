@@ -1,9 +1,10 @@
 """The formulas of training, which its torch code and its kernels share."""
 
+import math
+
 from numba.extending import register_jitable
 
-from .._engine.formulas import Value
-from .._runtime.elementwise import at_least, at_most, minimum
+from .._runtime.elementwise import Value, at_least, at_most, minimum
 
 TINY = 1e-30
 # The smoothing, as a share of the standard deviation of the batch's distances.
@@ -50,3 +51,12 @@ def noisiness(low: Value, count: Value) -> Value:
     # The square of their part of the rows, from pairs, so that small batches do not inflate it.
     squared = low * (low - 1) / at_least(count * (count - 1), 1.0)
     return at_most(squared / NOISY**2, 1.0)
+
+
+@register_jitable
+def query_scale(growth: Value, width: int) -> Value:
+    """What the prototypes multiply a query by. At first, numbers of size 1 give it length 1.
+
+    The scale can only halve: at a high learning rate it would fall to 0 at once, and stay there.
+    """
+    return (1 + growth) / (2 * math.sqrt(width))

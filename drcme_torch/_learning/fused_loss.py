@@ -13,6 +13,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._engine.membership import soft_weight
+from .._engine.rule import soft_depths
 from .._inputs.options import Options
 from .._runtime.compiling import kernel, kernel_with_nan
 from .._runtime.first_order import refuse_second_derivative
@@ -140,7 +141,8 @@ def _measure(
         for j in range(count):
             beyond = min((own[j] - nearest) * unit, farthest)
             beyond = beyond if tags[j] != tag else farthest
-            inside[i, j] = (-rho if labels[j] == label else rho) - beyond
+            inner, outer = soft_depths(beyond, zero, rho, np.float32(1))
+            inside[i, j] = inner if labels[j] == label else outer
 
 
 @kernel

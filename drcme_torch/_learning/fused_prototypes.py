@@ -10,7 +10,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._runtime.compiling import compiled_with_nan, kernel_with_nan
-from .formulas import KEY_GAIN, POWER, SCALE_GAIN
+from .formulas import KEY_GAIN, POWER, SCALE_GAIN, query_scale
 
 # Rows times classes times width. Beyond it, a matrix product is faster.
 MOST_WORK = 2**19
@@ -62,8 +62,8 @@ def _arrays(points: Tensor, keys: Tensor, log_scale: Tensor) -> tuple[ndarray, n
 @compiled_with_nan
 def _scale(log_scale: float, width: int) -> tuple[float, float]:
     """The queries' scale, and its derivative."""
-    growth, unit = math.exp(SCALE_GAIN * log_scale), 1 / (2 * math.sqrt(width))
-    return (1 + growth) * unit, SCALE_GAIN * growth * unit
+    scale = query_scale(math.exp(SCALE_GAIN * log_scale), width)
+    return scale, SCALE_GAIN * (scale - query_scale(0.0, width))
 
 
 @kernel_with_nan

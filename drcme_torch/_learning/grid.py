@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .._engine.membership import k_of, rho_of
+from .._engine.rule import k_of, rho_of
 from .._inputs.options import GAMMA_UNITS, RHO_UNITS, THETA_UNITS, Options
 
 Grid = dict[str, list[Any]]

@@ -26,7 +26,7 @@ class Peers:
             smoothing = self._smoothing(distances) * (1 if options.num_classes else REAL_SMOOTHING)
         distances = (distances / smoothing).where(others, 1 / TINY)
         beyond = (distances - distances.amin(1, keepdim=True)).clamp_max(FARTHEST)
-        self.lo, self.hi = soft_membership(beyond, beyond.new_zeros(()), beyond.new_tensor(RHO), 1)
+        self.lo, self.hi = soft_membership(beyond, 0, RHO, 1)
 
     def least_share(self, agreement: Tensor) -> Tensor:
         """(B,): the worst-case share of each row's neighbourhood that agrees with it."""

@@ -12,7 +12,7 @@ from .._inputs.options import Options
 from .._runtime.devices import without_autocast
 from .._search.distances import pairwise, unit_length
 from . import fused_prototypes
-from .formulas import KEY_GAIN, POWER, SCALE_GAIN
+from .formulas import KEY_GAIN, POWER, SCALE_GAIN, query_scale
 
 REAL_ROWS = 32
 
@@ -85,10 +85,7 @@ def _logs(options: Options, points: Tensor, keys: Tensor, log_scale: Tensor) -> 
 
 
 def _logits(options: Options, points: Tensor, keys: Tensor, log_scale: Tensor) -> Tensor:
-    # At first a vector of numbers of size 1 gets length 1. The scale can only halve: at a high
-    # learning rate it would otherwise fall to 0 in the first steps, and stay there.
-    growth = (SCALE_GAIN * log_scale.to(points)).exp()
-    scale = (1 + growth) / (2 * math.sqrt(points.shape[1]))
+    scale = query_scale((SCALE_GAIN * log_scale.to(points)).exp(), points.shape[1])
     points, keys = points * scale, KEY_GAIN * keys.to(points)
     if callable(options.distance):
         return -POWER * pairwise(points, keys, options).square().log1p()

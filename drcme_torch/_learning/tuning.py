@@ -13,9 +13,9 @@ from tqdm.auto import tqdm
 from .._engine import classes, regression
 from .._engine.classes import Votes
 from .._engine.entry import run
-from .._engine.membership import FLAT_RHO_SPACING, k_of
 from .._engine.neighbourhood import Neighbourhood
 from .._engine.readouts import Readout
+from .._engine.rule import FLAT_RHO_SPACING, k_of
 from .._inputs.layout import check_enough_rows
 from .._inputs.options import SETTINGS, Options, TensorFunction
 from .._inputs.request import Request

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from .lane_type import LANES, MASK
 
+Value = Any  # A tensor, or in a kernel a number or one in each lane. A comparison gives a mask.
+
 
 def minimum(a: Tensor, b: Tensor) -> Tensor:
     return a.minimum(b)
@@ -35,6 +37,25 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 def power(a: Tensor, exponent: float) -> Tensor:
     return a**exponent
+
+
+def indicator(condition: Tensor) -> Tensor:
+    return condition.double()
+
+
+def fixed(a: Value) -> Value:
+    """The same value, with no gradient."""
+    return a.detach() if getattr(a, "requires_grad", False) else a
+
+
+@overload(indicator)
+def _indicator(condition) -> Any:  # type: ignore[no-untyped-def]
+    return lambda condition: where(condition, 1.0, 0.0)
+
+
+@overload(fixed)
+def _fixed(a) -> Any:  # type: ignore[no-untyped-def]
+    return lambda a: a
 
 
 @overload(minimum)

@@ -19,13 +19,13 @@ from numpy import ndarray
 from torch import Tensor
 
 from .compiling import compiled
+from .elementwise import Value
 from .kernels import launch
 from .lane_type import FLOATS, LANES, MASK, WIDTH, Wide
 
 # Up to this many numbers a query, a group may have room for more queries than there are.
 SPARE_ROOM = 2**17
 BYTES = 8 * WIDTH
-Value = Any  # A number, or one in each lane. A comparison of two gives a mask.
 
 
 def launch_groups(

@@ -4,9 +4,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._runtime.compiling import compiled, kernel
-from .._runtime.elementwise import where
+from .._runtime.elementwise import Value, where
 from .._runtime.kernels import launch
-from .._runtime.lanes import Value, any_of, load
+from .._runtime.lanes import any_of, load
 
 ROUNDING = 4e-15
 

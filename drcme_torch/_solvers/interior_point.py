@@ -16,8 +16,8 @@ import math
 from numpy import ndarray
 
 from .._runtime.compiling import compiled, kernel
-from .._runtime.elementwise import where
-from .._runtime.lanes import Value, any_of, gathered, group_at, in_lane, lane_of, opened, zero_like
+from .._runtime.elementwise import Value, where
+from .._runtime.lanes import any_of, gathered, group_at, in_lane, lane_of, opened, zero_like
 from .adversary import admit, load_values, load_weights
 
 # On a least risk of 1/4 to 1. The first is aimed at; an answer above the second is refused.

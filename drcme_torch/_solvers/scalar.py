@@ -13,10 +13,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._runtime.compiling import compiled_in_order, kernel_in_order
-from .._runtime.elementwise import at_least, where
+from .._runtime.elementwise import Value, at_least, where
 from .._runtime.first_order import refuse_second_derivative
 from .._runtime.lanes import (
-    Value,
     any_of,
     gathered,
     group_at,

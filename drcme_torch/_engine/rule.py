@@ -1,0 +1,167 @@
+"""The rule for gamma, rho and each row's weight. Answers, tuning and training all use it.
+
+Each function runs as it stands on tensors, and is compiled into the kernels. `distances` are
+sorted: a (Q, M) tensor, whose per-query values are (Q, 1), or in a kernel one group's M values.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from numba.extending import overload, register_jitable
+from torch import Tensor
+
+from .._inputs.options import RHO_UNITS, Number, Options
+from .._runtime.compiling import inlined
+from .._runtime.elementwise import Value, at_least, fixed, indicator, minimum, power, relu, where
+
+# Distances that differ by float64 rounding alone are tied.
+TIE = 2.0**-48
+FLAT_RHO_SPACING = 0.25  # The default at decay 0.
+DISTANCE, RATIO, SPACING = range(len(RHO_UNITS))
+
+
+class Rule(NamedTuple):
+    """A call's settings, with their defaults filled in."""
+
+    k: Any
+    outer_rank: Any  # The spacing is measured from rank k to this one,
+    stretch: Any  # and multiplied by this.
+    rho: Any
+    rho_unit: int
+    decay: float
+    slack: float  # The rounding in the distances that does not grow with their size.
+
+
+def rule_of(options: Options, usable: int | Tensor, dtype: torch.dtype | None) -> Rule:
+    """For queries that may use this many rows, whose keys have this dtype."""
+    k = k_of(options, usable)
+    rank, stretch = _spacing_rule(options, k)
+    if isinstance(rank, Tensor):
+        rank = rank.clamp_max(usable)
+    else:
+        rank = usable.double().clamp_max(rank) if isinstance(usable, Tensor) else min(rank, usable)
+    # Rounding a key's numbers turns it, so keys of one direction are this far apart as cosines.
+    slack = 2 * torch.finfo(dtype).eps + 1e-15 if options.distance == "cosine" else 0.0
+    unit = RHO_UNITS.index(options.rho_unit)
+    return Rule(k, rank, stretch, rho_of(options, k), unit, options.power, slack)
+
+
+def k_of(options: Options, usable: int | Tensor) -> Number:
+    """The given k, or the default: round(N^(1/3)), and with decay twice that plus 1."""
+    if options.k is not None:
+        return options.k
+    if isinstance(usable, Tensor):
+        root = usable.double().pow(1 / 3).round()
+        return (2 * root + 1).minimum(usable) if options.power else root
+    whole = round(usable ** (1 / 3))
+    return min(2 * whole + 1, usable) if options.power else whole
+
+
+def rho_of(options: Options, k: Number) -> Number:
+    """The given rho in its own unit, or the default `rho_spacing`."""
+    if options.rho_value is not None:
+        return options.rho_value
+    return 0.5 / k if options.power else FLAT_RHO_SPACING
+
+
+def rows_to_find(options: Options, usable: int | Tensor) -> int:
+    """A number of rows that holds every rank in use, and shows where ties end."""
+    k = k_of(options, usable)
+    rank = _spacing_rule(options, k.max().item() if isinstance(k, Tensor) else k)[0]
+    return math.ceil(rank) + (not options.power)  # With decay, rows that tie at the edge weigh 0.
+
+
+def _spacing_rule(options: Options, k: Number) -> tuple[Number, Number]:
+    """With decay, the default rho takes its spacing from the gap to the next row alone."""
+    return (k + 1, k) if options.power and options.rho_value is None else (2 * k, 1)
+
+
+def at_rank(distances: Tensor, rank: Number) -> Tensor:
+    """The distance at a rank that counts from 1, interpolated linearly."""
+    if isinstance(rank, Tensor):
+        rank = rank.expand(len(distances), 1)
+        above = rank.detach().ceil().long()
+        ends = distances.gather(1, torch.cat([above - 1, (above - 2).clamp_min(0)], 1))
+        return ends[:, :1].lerp(ends[:, 1:], above - rank)
+    upper = math.ceil(rank)
+    value = distances[:, upper - 1 : upper]
+    return value if upper == rank else value.lerp(distances[:, upper - 2 : upper - 1], upper - rank)
+
+
+@overload(at_rank)
+def _at_whole_rank(distances, rank) -> Any:  # type: ignore[no-untyped-def]
+    return lambda distances, rank: distances[rank - 1]
+
+
+@register_jitable
+def with_ties(distance: Value, slack: float) -> Value:
+    """Just past this distance and those that tie with it."""
+    return distance * (1 + TIE) + slack if slack else distance * (1 + TIE)
+
+
+@register_jitable
+def without_ties(distance: Value, slack: float) -> Value:
+    """Just short of them."""
+    return distance * (1 - TIE) - slack if slack else distance * (1 - TIE)
+
+
+@register_jitable
+def gamma_in(distances: Value, rule: Rule) -> Value:
+    """Gamma, where it is not given."""
+    return at_rank(distances, rule.k)
+
+
+@register_jitable
+def spacing_in(distances: Value, kth: Value, rule: Rule) -> Value:
+    """The distance from rank k, which lies at `kth`, to rank 2k."""
+    outer = at_rank(distances, rule.outer_rank)
+    if rule.decay:
+        return (outer - kth) * rule.stretch
+    return where(outer <= with_ties(fixed(kth), rule.slack), 0.0, outer - kth)
+
+
+@register_jitable
+def rho_in(distances: Value, gamma: Value, rule: Rule) -> Value:
+    """Rho as a distance."""
+    if rule.rho_unit != SPACING:
+        return rule.rho * gamma if rule.rho_unit == RATIO else rule.rho
+    spacing = spacing_in(distances, gamma, rule)
+    if rule.decay:  # The span caps the spacing, so that the nearest row keeps its weight.
+        spacing = minimum(spacing, gamma - at_rank(distances, 1))
+    return rule.rho * spacing
+
+
+@register_jitable
+def edge_of(gamma: Value, rho: Value, rule: Rule) -> Value:
+    """Where the reach ends. Rows that tie there are inside it at decay 0, and else weigh 0."""
+    if rule.decay:
+        return without_ties(gamma + rho, rule.slack)
+    return with_ties(fixed(gamma + rho), rule.slack)
+
+
+@inlined
+def weights_of(
+    distance: Value, nearest: Value, gamma: Value, rho: Value, edge: Value, rule: Rule
+) -> tuple[Value, Value]:
+    """lo and hi of a row. With decay the nearest row has hi = 1, unless it lies on the edge."""
+    if not rule.decay:
+        inner = with_ties(fixed(gamma), rule.slack) - fixed(rho)
+        return indicator(distance <= inner), indicator(distance <= edge)
+    span = fixed(edge - nearest)  # No answer depends on the scale of the weights.
+    scale = where(span > 0, span, 1.0)
+    inside, margin = (edge - distance) / scale, 2 * rho / scale
+    return power(relu(inside - margin), rule.decay), power(relu(inside), rule.decay)
+
+
+@inlined
+def soft_depths(distance: Value, gamma: Value, rho: Value, smoothing: Value) -> tuple[Value, Value]:
+    """How many smoothing widths a row lies inside gamma - rho, and inside gamma + rho."""
+    inside, margin = (gamma - distance) / smoothing, rho / smoothing
+    return inside - margin, inside + margin
+
+
+@register_jitable
+def budget(distance: Value, gamma: Value, rho: Value) -> Value:
+    """What is left of rho once a row has moved to within gamma."""
+    return at_least(rho - relu(distance - gamma), 0.0)
