@@ -584,18 +584,20 @@ class DRCMELayer(LayerState):
         mask: Tensor | None,
         weights: Tensor | None,
     ) -> Support:
-        checks.check_tensor("queries", queries)
-        if self._fixed.distance != "precomputed":
+        if self._fixed.distance == "precomputed":
+            checks.check_tensor("queries", queries)
+        else:
             checks.check_width("queries", queries, self.in_features)
         name, tags = checks.as_tags(ids, groups, queries)
+        owner = self.bank
         if targets is not None:
             if tags is not None:
                 raise ValueError(f"{name} leave out rows of the bank: with keys, use mask")
-            self.bank.schema.check_widths("keys", keys, targets)
+            owner.schema.check_widths("keys", keys, targets)
             return Support(keys, targets, weights, mask)
         if keys is not None or weights is not None:
             raise ValueError("got keys or weights without targets: give targets too, or neither")
-        bank, sharded = self.bank._current, self.bank.is_shard
+        bank, sharded = owner._current, owner.is_shard
         if not len(bank) and not sharded:
             raise ValueError(
                 "the bank is empty: call bank.fill or bank.add, or pass keys and targets. To train "

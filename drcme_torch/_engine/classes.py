@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._search import FAR
 from .._solvers.classes import Tally, slotted, tally
-from .formulas import guess_of, probability
+from . import formulas
 from .neighbourhood import Neighbourhood
 from .solution import Solution, packed
 
@@ -54,11 +54,11 @@ def votes(neighbourhood: Neighbourhood, sums: Tally | None = None) -> Votes:
     shares = shares.where(shares.any(1, keepdim=True), sums.in_reach)
     if neighbourhood.decay:
         hi = neighbourhood.membership[1]
-        guess = guess_of((hi / hi.sum(1, keepdim=True)).square().sum(1, keepdim=True), 1, count)
+        squares = (hi / hi.sum(1, keepdim=True)).square().sum(1, keepdim=True)
+        guess = formulas.guess_of(squares, 1, count)
     else:  # Hard shares are piecewise constant: their gradient is 0, but a backward pass must run.
         guess = FLOOR + 0 * neighbourhood.nearest
-    probabilities = probability(shares / shares.sum(1, keepdim=True), guess, count)
-    rest = probability(0, guess, count)
+    probabilities, rest = formulas.probabilities(shares / shares.sum(1, keepdim=True), guess, count)
 
     fixed = probabilities.detach()
     best = fixed.amax(1, keepdim=True)

@@ -17,9 +17,10 @@ def guess_of(squares: Value, total: Value, num_classes: int) -> Value:
 
 
 @register_jitable
-def probability(vote: Value, guess: Value, num_classes: int) -> Value:
-    """Of a class with this part of the classes' worst-case shares."""
-    return (vote + guess) / (1 + num_classes * guess)
+def probabilities(vote: Value, guess: Value, num_classes: int) -> tuple[Value, Value]:
+    """Of a class with this part of the classes' worst-case shares, and of a class with none."""
+    whole = guess * num_classes + 1
+    return (vote + guess) / whole, guess / whole
 
 
 @register_jitable

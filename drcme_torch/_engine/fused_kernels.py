@@ -13,7 +13,6 @@ from numpy import ndarray
 from .._runtime.compiling import compiled, kernel
 from .._runtime.elementwise import Value, where
 from .._runtime.lanes import (
-    WIDTH,
     any_of,
     group_at,
     in_lane,
@@ -21,6 +20,7 @@ from .._runtime.lanes import (
     load,
     opened,
     store,
+    width_of,
     zero_like,
 )
 from .._solvers import scalar
@@ -29,13 +29,15 @@ from .._solvers.scalar import BOTTOM, BY_BOTTOM, BY_HI, BY_LO, BY_TOP, HI, LO, T
 from . import formulas
 from .classes import LEAD
 from .radii import local_values
-from .rule import RATIO, Rule, budget, edge_of, gamma_in, rho_in, spacing_in, weights_of
+from .rule import RATIO, Rule, budget, edge_at, gamma_in, rho_in, spacing_in, weights_of
 
 # Below this mandatory weight, the sums over the other classes would need more care.
 LEAST_WEIGHT = 1e-6
 # The rows of a thread's scratch, after the scalar solver's.
 FIELDS = scalar.FIELDS + 5
 DISTANCE, SLOPE, RADIUS, TARGET, SPARE = range(scalar.FIELDS, FIELDS)
+# For classes. The rows from SLOTS on hold the slot of each class.
+MANDATORY, IN_REACH, SHARE, BY_MANDATORY, BY_OTHERS, SLOT, CLASS, SLOTS = range(FIELDS, FIELDS + 8)
 
 
 class Targets(NamedTuple):
@@ -47,11 +49,16 @@ class Targets(NamedTuple):
     level: float  # Of the quantile, or `scalar.SQUARED`.
 
 
+def scratch_shape(wanted: int, classes: tuple[int, ...]) -> tuple[int, int]:
+    """Of one thread, given the shape of one query's output."""
+    return SLOTS + -(-classes[0] // wanted) if classes else FIELDS, wanted
+
+
 @compiled
 def _edges(distances: ndarray, rule: Rule) -> tuple[Value, Value, Value]:
     gamma = gamma_in(distances, rule)
-    rho = rho_in(distances, gamma, rule)
-    return gamma, rho, edge_of(gamma, rho, rule)
+    rho = rho_in(distances, gamma, spacing_in(distances, gamma, rule), rule)
+    return gamma, rho, edge_at(gamma + rho, rule)
 
 
 @compiled
@@ -143,7 +150,7 @@ def regress(
             lo[0], hi[0] = where(is_usual, lo[0], 1), where(is_usual, hi[0], 1)
         else:
             is_usual = (hi[wanted - 1] == 0) | (wanted == len(targets))
-        for lane in range(WIDTH):
+        for lane in range(width_of(rows)):
             own_targets, own_rows = in_lane(near, lane), found[min(lane, size - 1)]
             for i in range(count):
                 own_targets[i] = targets[own_rows[i]]
@@ -181,24 +188,19 @@ def classify(
     logs: ndarray,
     slopes: ndarray,
     unusual: ndarray,
-    scratch: tuple[ndarray, ...],
+    rows: ndarray,
 ) -> None:
     """Log-probabilities. Unless `slopes` is empty, `logs` is their gradient, to pass on to it."""
-    rows, sums, slots, classes, slot_of = scratch
-    mandatory, in_reach, shares, by_mandatory, by_others = (
-        sums[0],
-        sums[1],
-        sums[2],
-        sums[3],
-        sums[4],
-    )
+    mandatory, in_reach, shares = rows[MANDATORY], rows[IN_REACH], rows[SHARE]
+    by_mandatory, by_others, integers = rows[BY_MANDATORY], rows[BY_OTHERS], rows.view(np.int64)
+    slots, classes, slot_of = integers[SLOT], integers[CLASS], integers[SLOTS:].flat
     lo, hi, num_classes = rows[LO], rows[HI], logs.shape[1]
     for q in range(start, stop):
         count, used, total, squares = _weigh(distances[q], rule, lo, hi), 0, 0.0, 0.0
         for i in range(count if lo[0] > LEAST_WEIGHT else 0):
             label = labels[indices[q, i]]
-            slot = slot_of[label]  # Whatever an earlier query left there fails this check.
-            if not (slot < used and classes[slot] == label):
+            slot = slot_of[label]  # Whatever was left there fails this check.
+            if not (0 <= slot < used and classes[slot] == label):
                 slot_of[label], classes[used], mandatory[used], in_reach[used] = used, label, 0, 0
                 slot, used = used, used + 1
             slots[i] = slot
@@ -211,16 +213,18 @@ def classify(
             shares[s] = share(mandatory[s], max(total - in_reach[s], 0.0), 1.0)
             votes += shares[s]
             best, second = max(best, shares[s]), max(second, min(best, shares[s]))
-        if not second < best * (1 - 2 * LEAD):
-            unusual[q] = True
+        unusual[q] = not second < best * (1 - 2 * LEAD)
+        if unusual[q]:
+            for i in range(slopes.shape[1] if len(slopes) else 0):
+                slopes[q, i] = 0
             continue
         guess = formulas.guess_of(squares, total, num_classes)
         if not len(slopes):
-            rest = math.log(formulas.probability(0.0, guess, num_classes))
+            rest = math.log(formulas.probabilities(0.0, guess, num_classes)[1])
             for c in range(num_classes):
                 logs[q, c] = rest
             for s in range(used):
-                own = formulas.probability(shares[s] / votes, guess, num_classes)
+                own = formulas.probabilities(shares[s] / votes, guess, num_classes)[0]
                 logs[q, classes[s]] = math.log(own)
             continue
 

@@ -1,6 +1,6 @@
 """Which options the fused kernels can serve, and those options as plain numbers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ LARGEST_SETTING = 1e15  # Below it no radius can overflow.
 class Plan(NamedTuple):
     wanted: int
     rule: Rule
-    moves: Targets
+    settings: tuple[Any, ...]  # What the kernel takes: the rule, and for scalars their `Targets`.
 
 
 def plan_of(options: Options, rows: int) -> Plan | None:
@@ -66,4 +66,5 @@ def _new_plan(options: Options, rows: int) -> Plan | None:
         level=options.levels[0] if options.levels else SQUARED,
     )
     rule = Rule(int(k), int(outer_rank), float(stretch), float(rho), unit, float(decay), slack)
-    return Plan(min(rows_to_find(options, rows), rows), rule, moves)
+    settings = (rule,) if options.num_classes else (rule, moves)
+    return Plan(min(rows_to_find(options, rows), rows), rule, settings)

@@ -32,7 +32,7 @@ class Edges:
     """Gamma and rho, from each query's sorted distances. Every per-query value is (Q, 1)."""
 
     def __init__(
-        self, distances: Tensor, options: Options, usable: int | Tensor, dtype: torch.dtype | None
+        self, distances: Tensor, options: Options, usable: int | Tensor, dtype: torch.dtype
     ) -> None:
         self.distances, self.options, self.usable = distances, options, usable
         self.rule = rule.rule_of(options, usable, dtype)
@@ -46,9 +46,9 @@ class Edges:
         return self.gamma - self.nearest
 
     @cached_property
-    def outer_distance(self) -> Tensor:
-        """The distance at the rank that the spacing reaches to."""
-        return rule.at_rank(self.distances, self.rule.outer_rank)
+    def outer_edge(self) -> Tensor:
+        """The end of the rows that set the spacing. It has no gradient."""
+        return rule.edge_at(fixed(rule.at_rank(self.distances, self.rule.outer_rank)), self.rule)
 
     @cached_property
     def spacing(self) -> Tensor:
@@ -57,22 +57,22 @@ class Edges:
 
     @cached_property
     def rho(self) -> Tensor:
-        rho = rule.rho_in(self.distances, self.gamma, self.rule)
+        spacing = self.spacing if self.rule.rho_unit == rule.SPACING else None
+        rho = rule.rho_in(self.distances, self.gamma, spacing, self.rule)
         if self.rule.rho_unit == rule.DISTANCE:
             return self.per_query(rho)
         if self.decay or self.options.rho_value is not None:
             return rho
         # A default must not leave nearly every row optional, nor a block of rows that tie at gamma.
-        at_gamma = self._within(self.with_ties(self.gamma)) - self._within(
-            self.without_ties(self.gamma)
-        )
+        before = self._within(rule.without_ties(self.gamma, self.rule.slack))
+        at_gamma = self._within(self.with_ties(self.gamma)) - before
         too_few = self._within(self.gamma - rho) < MANDATORY_SHARE * self._within(self.gamma + rho)
         return rho.masked_fill(too_few | (at_gamma > 1), 0)
 
     @cached_property
     def edge(self) -> Tensor:
         """Rows beyond it weigh nothing, unless the query is flat."""
-        return rule.edge_of(self.gamma, self.rho, self.rule)
+        return rule.edge_at(self.gamma + self.rho, self.rule)
 
     @cached_property
     def reach(self) -> Tensor:
@@ -96,10 +96,6 @@ class Edges:
     def with_ties(self, distance: Tensor) -> Tensor:
         """Just past this distance and those that tie with it."""
         return rule.with_ties(fixed(distance), self.rule.slack)
-
-    def without_ties(self, distance: Tensor) -> Tensor:
-        """Just short of them."""
-        return rule.without_ties(fixed(distance), self.rule.slack)
 
     def per_query(self, value: Number) -> Tensor:
         if isinstance(value, Tensor):

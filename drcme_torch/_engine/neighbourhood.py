@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._inputs.options import Number, Options
 from .._inputs.request import Request
+from .._runtime.elementwise import fixed
 from .._search import FAR, METRICS, Neighbours
 from .balance import class_totals
 from .membership import Edges, soft_membership, soft_weight
@@ -22,7 +23,7 @@ TRAINING_TAIL = 1e-3
 
 def checked_size(name: str, values: Tensor) -> Tensor:
     """Weighted sums of squares must not overflow."""
-    if not torch.linalg.vector_norm(values.detach()).item() < FAR:
+    if not torch.linalg.vector_norm(fixed(values)).item() < FAR:
         raise ValueError(f"{name} must be far below {FAR:.0e} in size: rescale")
     return values
 
@@ -31,7 +32,7 @@ class Neighbourhood(Edges):
     """The edges of each query, with the rows inside them."""
 
     def __init__(self, request: Request, found: Neighbours) -> None:
-        dtype = None if request.keys is None else request.keys.values.dtype
+        dtype = request.dtype if request.keys is None else request.keys.values.dtype
         super().__init__(found.distances, request.options, request.usable, dtype)
         self.request, self.found = request, found
 
@@ -84,10 +85,8 @@ class Neighbourhood(Edges):
             needed = self.reach.where(self.flat, self.edge.detach()) if self.decay else self.reach
         if self.options.gamma is not None:
             needed = needed.maximum(self.with_ties(self.nearest))
-        if self._smooths_itself or (self.options.rho_unit == "rho_spacing" and not self.decay):
-            return needed.maximum(self.with_ties(self.outer_distance))
-        if self.decay and self.options.rho_unit == "rho_spacing":
-            return needed.maximum(self.without_ties(self.outer_distance))
+        if self._smooths_itself or self.options.rho_unit == "rho_spacing":
+            return needed.maximum(self.outer_edge)
         return needed
 
     def unsettled(self) -> Tensor:
@@ -100,7 +99,8 @@ class Neighbourhood(Edges):
         stranded = self.stranded
         lo, hi = self.weights()
         if self.options.rho_value is not None:  # A given rho may reach even the padding.
-            lo, hi = (bound * (self.distances < FAR) for bound in (lo, hi))
+            is_row = self.distances < FAR
+            lo, hi = lo * is_row, hi * is_row
         if stranded is not None:
             nearest = (self.distances <= self.with_ties(self.nearest)).double()
             lo, hi = nearest.where(stranded, lo), nearest.where(stranded, hi)

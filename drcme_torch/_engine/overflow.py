@@ -1,5 +1,6 @@
 """In training, pass an overflow on to the output, so that a gradient scaler skips the step."""
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -17,6 +18,9 @@ def estimate_or_nan(queries: Tensor, support: Support, options: Options) -> Tens
     """The estimate, and NaN where a query or a key is not finite."""
     keys = support.keys
     suspect = None if support.checked or support.mask is not None else keys
+    if not support.sharded:  # There one rank's error would raise on all.
+        with contextlib.suppress(ValueError):  # The call itself checks, so first try it.
+            return run(queries, support, options, Estimate())
     bad_keys = suspect is not None and not all_finite(suspect)
     if all_finite(queries) and not bad_keys:
         return run(queries, support, options, Estimate())

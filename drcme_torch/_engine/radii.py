@@ -58,7 +58,7 @@ def _falling_default(neighbourhood: Neighbourhood) -> Tensor:
 
 def _flat(neighbourhood: Neighbourhood) -> Tensor:
     """At decay 0, a `rho_spacing` of 1/4 moves a target by the spread of those within rank 2k."""
-    inside = neighbourhood.distances <= neighbourhood.with_ties(neighbourhood.outer_distance)
+    inside = neighbourhood.distances <= neighbourhood.outer_edge
     weights = inside[..., None].double()
     count, targets = weights.sum(1, keepdim=True), neighbourhood.targets.view(*inside.shape, -1)
     targets = (targets - targets[:, :1]) * weights  # Equal targets then have no spread at all.

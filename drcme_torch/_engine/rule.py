@@ -33,7 +33,7 @@ class Rule(NamedTuple):
     slack: float  # The rounding in the distances that does not grow with their size.
 
 
-def rule_of(options: Options, usable: int | Tensor, dtype: torch.dtype | None) -> Rule:
+def rule_of(options: Options, usable: int | Tensor, dtype: torch.dtype) -> Rule:
     """For queries that may use this many rows, whose keys have this dtype."""
     k = k_of(options, usable)
     rank, stretch = _spacing_rule(options, k)
@@ -118,35 +118,34 @@ def spacing_in(distances: Value, kth: Value, rule: Rule) -> Value:
     outer = at_rank(distances, rule.outer_rank)
     if rule.decay:
         return (outer - kth) * rule.stretch
-    return where(outer <= with_ties(fixed(kth), rule.slack), 0.0, outer - kth)
+    return where(outer <= edge_at(kth, rule), 0.0, outer - kth)
 
 
 @register_jitable
-def rho_in(distances: Value, gamma: Value, rule: Rule) -> Value:
-    """Rho as a distance."""
+def rho_in(distances: Value, gamma: Value, spacing: Value, rule: Rule) -> Value:
+    """Rho as a distance. The spacing is read only where it is the unit."""
     if rule.rho_unit != SPACING:
         return rule.rho * gamma if rule.rho_unit == RATIO else rule.rho
-    spacing = spacing_in(distances, gamma, rule)
     if rule.decay:  # The span caps the spacing, so that the nearest row keeps its weight.
         spacing = minimum(spacing, gamma - at_rank(distances, 1))
     return rule.rho * spacing
 
 
 @register_jitable
-def edge_of(gamma: Value, rho: Value, rule: Rule) -> Value:
-    """Where the reach ends. Rows that tie there are inside it at decay 0, and else weigh 0."""
+def edge_at(distance: Value, rule: Rule) -> Value:
+    """Such as gamma + rho. Rows that tie there are inside it at decay 0, and else weigh 0."""
     if rule.decay:
-        return without_ties(gamma + rho, rule.slack)
-    return with_ties(fixed(gamma + rho), rule.slack)
+        return without_ties(distance, rule.slack)
+    return with_ties(fixed(distance), rule.slack)
 
 
 @inlined
 def weights_of(
     distance: Value, nearest: Value, gamma: Value, rho: Value, edge: Value, rule: Rule
 ) -> tuple[Value, Value]:
-    """lo and hi of a row. With decay the nearest row has hi = 1, unless it lies on the edge."""
+    """lo and hi of a row, given the edge at gamma + rho. The nearest row has hi = 1, or 0."""
     if not rule.decay:
-        inner = with_ties(fixed(gamma), rule.slack) - fixed(rho)
+        inner = edge_at(gamma, rule) - fixed(rho)
         return indicator(distance <= inner), indicator(distance <= edge)
     span = fixed(edge - nearest)  # No answer depends on the scale of the weights.
     scale = where(span > 0, span, 1.0)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime.elementwise import fixed
+
 Labels = Tensor | Sequence[int]
 
 # Between these sizes the squares of float64 distances neither vanish nor overflow.
@@ -49,7 +51,7 @@ def all_finite(values: Tensor) -> bool:
     """Whether there is no NaN or infinity; one pass and no copy unless the sum overflows."""
     return (
         not values.is_floating_point()
-        or math.isfinite(values.detach().sum())
+        or math.isfinite(fixed(values).sum())
         or bool(values.isfinite().all())
     )
 
@@ -77,6 +79,12 @@ def check_nonnegative(name: str, values: Tensor) -> None:
     refuse(name, values, values < 0, "at least 0")
 
 
+def are_classes(labels: Tensor, count: int) -> bool:
+    """Whether these integers are all from 0 to `count` less 1."""
+    least, most = map(int, labels.aminmax()) if labels.numel() else (0, 0)
+    return least >= 0 and most < count
+
+
 def check_targets(
     targets: Tensor, num_classes: int | None, bounds: Sequence[float] | None, name: str = "targets"
 ) -> None:
@@ -86,8 +94,9 @@ def check_targets(
         if targets.is_floating_point():
             raise ValueError(f"{name} must be integer classes, got {targets.dtype}: use .long()")
         labels = targets.long()
-        rule = f"classes from 0 to {num_classes - 1} (num_classes={num_classes})"
-        refuse(name, labels, (labels < 0) | (labels >= num_classes), rule)
+        if not are_classes(labels, num_classes):
+            rule = f"classes from 0 to {num_classes - 1} (num_classes={num_classes})"
+            refuse(name, labels, (labels < 0) | (labels >= num_classes), rule)
     if bounds is not None:
         outside = (targets < bounds[0]) | (targets > bounds[1])
         refuse(name, targets, outside, f"within bounds={tuple(bounds)}")

@@ -159,6 +159,8 @@ class Options:
 
     def check(self) -> None:
         """Raise a `ValueError` for a bad value, or a combination without a meaning."""
+        if "is_valid" in self.memo:
+            return
         values = vars(self)
         for group in _CONFLICTS:
             given = [name for name in group if values[name] is not None]
@@ -176,6 +178,8 @@ class Options:
         if self.gamma is not None and self.rho_unit == "rho_spacing":
             raise ValueError("gamma needs rho or rho_ratio: rho_spacing works only with k")
         self._check_loss()
+        if not any(isinstance(value, Tensor) for value in values.values()):  # One may change.
+            self.memo["is_valid"] = True
 
     def check_outputs(self, outputs: int) -> None:
         """Raise a `ValueError` unless targets with this many columns suit the options."""

@@ -36,8 +36,7 @@ class Criterion:
         kept = None
         if count and not targets.is_floating_point():
             labels = targets.long().flatten()
-            least, most = map(int, labels.aminmax()) if len(labels) else (0, 0)
-            if 0 <= least <= most < count and not least <= self.ignore_index <= most:
+            if not 0 <= self.ignore_index < count and checks.are_classes(labels, count):
                 return labels, None
             ignored = labels.view_as(targets) == self.ignore_index
             targets, kept = labels.view_as(targets).masked_fill(ignored, 0), ~ignored.flatten()

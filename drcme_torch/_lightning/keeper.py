@@ -155,7 +155,7 @@ class Keeper:
     def _spare_bank(self) -> Bank:
         """Empty, and with no capacity. It checks rows and gathers them as the head's does."""
         bank = self.head.bank
-        return Bank(bank.schema, None, bank.distributed, bank.keys.new_empty(0))
+        return Bank(bank.schema, None, bank.distributed, bank._current.rows["keys"].new_empty(0))
 
     def _fill(self, bank: Bank, source: Source) -> None:
         trainer, encoder = self.module.trainer, self._attribute("encoder", Callable)

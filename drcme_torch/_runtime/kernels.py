@@ -6,11 +6,14 @@ nothing, so one source serves a CPU thread (many items) and a CUDA thread (one i
 
 import functools
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .elementwise import fixed
 from .threads import pool, spread
 
 # Below this many element-steps, waking a second thread costs more than it saves.
@@ -30,13 +33,20 @@ def launch(
         if arguments[0].is_cuda:
             _launch_on_cuda(kernel, count, arguments)
             return
-        arguments = tuple(a.detach().numpy() if isinstance(a, Tensor) else a for a in arguments)
+        arguments = tuple([fixed(a).numpy() if isinstance(a, Tensor) else a for a in arguments])
     most = torch.get_num_threads() if work >= THREADED_WORK and pool() else 1
-    own = [() if scratch is None else (scratch(),) for _ in range(max(1, min(count, most)))]
-    if len(own) == 1:
-        kernel(0, count, *arguments, *own[0])
-    else:  # Always as many entries, since their number is part of what is compiled.
-        spread(kernel, count, len(own), arguments, tuple(own + own[:1] * (most - len(own))))
+    if most == 1 or count <= 1:
+        kernel(0, count, *arguments, *(() if scratch is None else (scratch(),)))
+        return
+    own = [() if scratch is None else (scratch(),) for _ in range(min(count, most))]
+    # Always as many entries, since their number is part of what is compiled.
+    spread(kernel, count, len(own), arguments, tuple(own + own[:1] * (most - len(own))))
+
+
+@functools.cache
+def has_cuda_extra() -> bool:
+    """numba-cuda 0.30 installs beside numpy 2.5, but cannot compile with it."""
+    return find_spec("numba_cuda") is not None and np.lib.NumpyVersion(np.__version__) < "2.5.0"
 
 
 @functools.cache
@@ -53,6 +63,11 @@ def cuda_entry(kernel: Any) -> Any:
 
 
 def _launch_on_cuda(kernel: Any, count: int, arguments: tuple[Any, ...]) -> None:
+    if not has_cuda_extra():
+        raise ImportError(
+            "real targets on a GPU need numba-cuda, with numpy below 2.5: install drcme-torch with "
+            "its cuda12 or cuda13 extra, for the CUDA version of your torch"
+        )
     from numba import cuda
 
     device = arguments[0].device

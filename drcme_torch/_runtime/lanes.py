@@ -104,7 +104,7 @@ def in_lane(typing: Any, space: Any, lane: Any) -> Any:
 
 
 @intrinsic
-def _width_of(typing: Any, space: Any) -> Any:
+def width_of(typing: Any, space: Any) -> Any:
     width = WIDTH if space.dtype == LANES else 1
     return types.intp(space), lambda context, *_: context.get_constant(types.intp, width)
 
@@ -112,13 +112,13 @@ def _width_of(typing: Any, space: Any) -> Any:
 @register_jitable
 def group_at(space: ndarray, number: int) -> slice:
     """The queries of the group with this number, given an opened workspace."""
-    return slice(number * _width_of(space), (number + 1) * _width_of(space))
+    return slice(number * width_of(space), (number + 1) * width_of(space))
 
 
 @compiled
 def load(block: ndarray, count: int, values: ndarray) -> None:
     """Fill `values` from the first columns of a group's (G, M). A short one repeats its last."""
-    for lane in range(_width_of(values)):
+    for lane in range(width_of(values)):
         own, given = in_lane(values, lane), block[min(lane, len(block) - 1)]
         for i in range(count):
             own[i] = given[i]

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._inputs.options import Options
 from .._inputs.request import Column, Request
 from .._runtime.devices import without_autocast
+from .._runtime.elementwise import fixed
 from . import blocks
 from .cpu.heap import FAR
 from .cpu.packing import METRICS
@@ -100,10 +101,10 @@ def _scanned(
     if request.key_tags is not None and request.query_tags is not None:
         given |= {"key_tags": request.key_tags[0], "query_tags": request.query_tags}
     exclusions = Exclusions(**{name: tensor.contiguous().numpy() for name, tensor in given.items()})
-    array, options, owners = points.detach().double().numpy(), request.options, request.keys.owners
+    array, options, owners = fixed(points).double().numpy(), request.options, request.keys.owners
     if owners is None:
-        return searched(array, keys.detach(), wanted, options, exclusions, request.index)
-    inputs = array, keys.detach().numpy(), wanted, METRICS.index(options.distance), exclusions
+        return searched(array, fixed(keys), wanted, options, exclusions, request.index)
+    inputs = array, fixed(keys).numpy(), wanted, METRICS.index(options.distance), exclusions
     supports = Cells(np.arange(len(keys)), np.arange(0, len(keys) + 1, request.rows))
     return scan(*inputs, supports, owners.contiguous().numpy())
 

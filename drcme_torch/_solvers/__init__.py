@@ -3,6 +3,7 @@
 import sys
 import warnings
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -82,5 +83,5 @@ def _within_range(estimate: Tensor, problem: Problem, options: Options) -> Tenso
 
 def _uncrossed(estimates: Tensor, options: Options) -> Tensor:
     """Put the estimates in their levels' order, which rounding or a cone solver may have upset."""
-    ranks = torch.tensor(options.levels, device=estimates.device).argsort().argsort()
+    ranks = np.argsort(options.levels).argsort().tolist()
     return estimates.view(-1, len(ranks)).sort(dim=1, stable=True).values[:, ranks].flatten()

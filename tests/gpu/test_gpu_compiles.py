@@ -1,7 +1,6 @@
 """The kernels compile for CUDA, which needs no GPU."""
 
 import math
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +12,7 @@ from drcme_torch._runtime import kernels, lanes
 from drcme_torch._solvers import adversary
 
 
-@pytest.mark.skipif(find_spec("numba_cuda") is None, reason="needs the cuda extra")
+@pytest.mark.skipif(not kernels.has_cuda_extra(), reason="needs the cuda extra")
 def test_every_solver_kernel_compiles_for_cuda(monkeypatch):
     from numba import cuda, typeof, types
 
@@ -37,3 +36,9 @@ def test_every_solver_kernel_compiles_for_cuda(monkeypatch):
         signature = types.void(types.int64, typeof(arrays))
         ptx, _ = cuda.compile_ptx(kernels.cuda_entry(kernel).py_func, signature, cc=(8, 0))
         assert ".entry" in ptx
+
+
+def test_without_the_extra_a_launch_names_it(monkeypatch):
+    monkeypatch.setattr(kernels, "has_cuda_extra", lambda: False)
+    with pytest.raises(ImportError, match="cuda12 or cuda13"):
+        kernels._launch_on_cuda(adversary._thresholds, 1, (torch.zeros(1),))

@@ -33,7 +33,7 @@ class ScannedDistances(torch.autograd.Function):
         )
         to_keys, given = ctx.needs_input_grad[1], grad.contiguous().numpy()
         by_points, by_keys = pulled(points, keys, ctx.metric, distances, indices, given, to_keys)
-        return by_points, by_keys if to_keys else None, None, None, None
+        return by_points, by_keys, None, None, None
 
 
 def pulled(
@@ -44,19 +44,15 @@ def pulled(
     indices: ndarray,
     grad: ndarray,
     to_keys: bool,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     """From the gradient in the distances to that in the points, and if asked, in the keys."""
-    by_points, by_keys = (
-        np.zeros_like(points),
-        np.zeros(keys.shape if to_keys else (0, 0), keys.dtype),
-    )
-    inputs, work = (
-        (points, keys, metric, distances, indices, grad),
-        grad.size * points.shape[1] // 6,
-    )
+    inputs = points, keys, metric, distances, indices, grad
+    by_points, work = np.zeros(points.shape, points.dtype), grad.size * points.shape[1] // 6
     launch(_pull_points, len(points), *inputs, by_points, work=work)
-    if to_keys:
-        launch(_pull_keys, len(keys), *inputs, by_keys, work=work)
+    if not to_keys:
+        return torch.from_numpy(by_points), None
+    by_keys = np.zeros(keys.shape, keys.dtype)
+    launch(_pull_keys, len(keys), *inputs, by_keys, work=work)
     return torch.from_numpy(by_points), torch.from_numpy(by_keys)
 
 
