@@ -13,15 +13,16 @@ from numba.extending import register_jitable
 
 _FEATURES = numba.config.CPU_FEATURES  # Set where the kernels are built for another processor.
 _FEATURES = get_host_cpu_features() if _FEATURES is None else _FEATURES
-HAS_AVX512 = "+avx512f" in _FEATURES
-HAS_BYTE_PRODUCTS = HAS_AVX512 and "+avx512vnni" in _FEATURES
+HAS_AVX512 = "+avx512bw" in _FEATURES
+HAS_AVX2 = HAS_AVX512 or "+avx2" in _FEATURES
+HAS_VNNI = ("+avx512vnni" if HAS_AVX512 else "+avxvnni") in _FEATURES
 _FLAGS = frozenset({"reassoc", "contract", "nsz", "nnan"})
 
 
 @functools.cache
 def _build_key() -> str:
     """Numba's own key covers a kernel's file, but not the files of the kernels that it calls."""
-    digest = hashlib.sha256(bytes([HAS_AVX512, HAS_BYTE_PRODUCTS]))
+    digest = hashlib.sha256(bytes([HAS_AVX512, HAS_AVX2, HAS_VNNI]))
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
         if re.search(rb"@(kernel|compiled|inlined|register_jitable|overload)|llvmlite", source):

@@ -1,5 +1,6 @@
 """What the intrinsics of the search and of the lanes share, for writing LLVM code."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -19,8 +20,21 @@ def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(index, lanes)(None))
 
 
-def call(builder: Any, name: str, *operands: Any, flags: tuple[str, ...] = ()) -> Any:
-    """An LLVM intrinsic whose result has the type of its first operand."""
-    kind = ir.FunctionType(operands[0].type, [operand.type for operand in operands])
+def call(
+    builder: Any, name: str, *operands: Any, flags: tuple[str, ...] = (), result: Any = None
+) -> Any:
+    """An LLVM intrinsic. By default its result has the type of its first operand."""
+    kind = ir.FunctionType(result or operands[0].type, [operand.type for operand in operands])
     function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}")
     return builder.call(function, operands, fastmath=flags)
+
+
+def halves(builder: Any, vector: Any) -> list[Any]:
+    size = vector.type.count // 2
+    return [picked(builder, vector, vector, range(first, first + size)) for first in (0, size)]
+
+
+def picked(builder: Any, first: Any, second: Any, places: Sequence[int]) -> Any:
+    """A vector of the entries at these places of two vectors, end to end."""
+    order = ir.VectorType(ir.IntType(32), len(places))(list(places))
+    return builder.shuffle_vector(first, second, order)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._inputs.options import Options
-from .._runtime.compiling import HAS_BYTE_PRODUCTS
+from .._runtime.compiling import HAS_AVX2
 from .cpu.cells import cells_of
 from .cpu.codes import MAX_WIDTH, Codes
 from .cpu.packing import MANHATTAN, METRICS
@@ -26,7 +26,7 @@ MIN_CODED_ROWS, MIN_CELLED_ROWS = 32, 20_000
 # row that it wants.
 MEASURED_SHARE, MEASURED_PER_ROW = 0.08, 4
 PROBES = 8
-# Without byte products, codes save reading but no arithmetic, so they serve only so many queries.
+# Without AVX2's byte products, codes save only reading, and serve only so many queries.
 FEW_QUERIES = 64
 # Rows that were added later are always searched, until they are this share of the rows in cells.
 LOOSE_SHARE = 0.25
@@ -73,7 +73,7 @@ class Index:
         with self._lock:
             if self._version != _version_of(self._storage):  # Someone wrote to the keys themselves.
                 self._forget()
-            suits_codes = HAS_BYTE_PRODUCTS or len(points) <= FEW_QUERIES
+            suits_codes = HAS_AVX2 or len(points) <= FEW_QUERIES
             if suits_codes and metric not in self._codes:
                 self._try_codes(keys, first, wanted, options)
             if (codes := self._codes.get(metric) if suits_codes else None) is not None:

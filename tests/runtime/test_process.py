@@ -13,6 +13,7 @@ import numba
 import pytest
 import torch
 from cases import Case
+from numba.core.codegen import get_host_cpu_features
 from packaging.requirements import Requirement
 
 from drcme_torch import drcme
@@ -115,20 +116,25 @@ def test_a_changed_kernel_or_vector_width_changes_every_cache_key(tmp_path):
         from drcme_torch._search.cpu import scan, simd
         print(scan._scan._cache._impl.filename_base, simd.VECTORS)
     """
-    narrow, wide = (run(script, NUMBA_CPU_FEATURES=f"{sign}avx512f").split() for sign in "-+")
+    narrow, wide = (run(script, NUMBA_CPU_FEATURES=f"{sign}avx512bw").split() for sign in "-+")
     with (tmp_path / PACKAGE.name / "_search/cpu/heap.py").open("a") as file:
         file.write("SHORT_LIST = 256\n")
-    edited = run(script, NUMBA_CPU_FEATURES="+avx512f").split()
+    edited = run(script, NUMBA_CPU_FEATURES="+avx512bw").split()
     assert (narrow[1], wide[1]) == ("1", "4") and len({narrow[0], wide[0], edited[0]}) == 3
 
 
-def test_a_build_for_any_processor_finds_the_right_neighbours():
+@pytest.mark.parametrize("features", ["", "avx2", "avx2 avxvnni", "avx2 avx512bw"])
+def test_a_build_for_any_processor_finds_the_right_neighbours(features):
+    flags = [f"+{name}" for name in features.split()]
+    if not set(flags) <= set(get_host_cpu_features().split(",")):
+        pytest.skip("this processor cannot run that build")
     script = """
         import torch, drcme_torch
-        from drcme_torch._search.cpu.simd import VECTORS
         from drcme_torch._search import index
         queries, keys, sifted, sift = torch.randn(70, 21), torch.randn(3000, 21), [], index.sift
         index.sift = lambda points, *rest: sifted.append(len(points)) or sift(points, *rest)
+        # These have the largest codes, whose products must not overflow.
+        queries[:9], keys[:500] = (rows.sign() + rows / 999 for rows in (queries[:9], keys[:500]))
         head = drcme_torch.DRCMELayer(21, k=5, rho=0).eval()
         head.bank.add(keys, keys[:, 0], range(3000))
         for write in (
@@ -144,10 +150,10 @@ def test_a_build_for_any_processor_finds_the_right_neighbours():
             for each in found:
                 assert torch.equal(each.indices, rows[: len(each.indices)])
                 torch.testing.assert_close(each.estimate, head.bank.targets[each.indices].mean(1))
-        assert 50 in sifted and 70 not in sifted
-        print(VECTORS)
+        print(50 in sifted, 70 in sifted)
     """
-    assert int(run(script, NUMBA_CPU_NAME="generic")) == 1
+    used_codes = run(script, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=",".join(flags))
+    assert used_codes.split() == ["True", str(bool(flags))]
 
 
 def test_it_works_on_one_thread_where_torchs_library_is_elsewhere(monkeypatch, tmp_path):

@@ -64,9 +64,9 @@ class Codes:
 
 @compiled
 def encode(
-    vector: ndarray, factor: float, centre: ndarray, unit: float, code: ndarray
+    vector: ndarray, factor: float, centre: ndarray, unit: float, most: int, code: ndarray
 ) -> tuple[float, float, float]:
-    """Round `vector * factor`. Its scale, its squared length and its error, in units."""
+    """Round `vector * factor` to integers up to `most`. Its scale, square and error, in units."""
     largest = 0.0
     for c in range(len(vector)):
         largest = max(largest, abs(vector[c] * factor - centre[c]))
@@ -74,7 +74,7 @@ def encode(
         for c in range(len(vector)):
             code[c] = 0
         return 0.0, 0.0, UNBOUNDED if largest > unit else math.sqrt(len(vector)) / LARGEST
-    step, inverse, squares, errors = largest / 127, 127 / largest, 0.0, 0.0
+    step, inverse, squares, errors = largest / most, most / largest, 0.0, 0.0
     for c in range(len(vector)):
         exact = (vector[c] * factor - centre[c]) * inverse
         rounded = np.rint(exact)
@@ -104,7 +104,7 @@ def _encode_keys(
     for row in range(first + start, first + stop):
         tile, lane = row // TILE, row % TILE
         scale, square, error = encode(
-            keys[row], inverse_length(keys[row], metric), centre, unit, code
+            keys[row], inverse_length(keys[row], metric), centre, unit, 127, code
         )
         fields[tile, SCALE, lane], fields[tile, SQUARE, lane] = scale, square
         fields[tile, ERROR, lane] = error

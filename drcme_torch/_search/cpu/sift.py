@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..._runtime.compiling import HAS_BYTE_PRODUCTS, compiled, kernel
+from ..._runtime.compiling import HAS_AVX2, compiled, kernel
 from ..._runtime.kernels import launch
 from . import heap
 from .codes import UNBOUNDED, Codes, encode
 from .packing import inverse_length
 from .scan import Exclusions, allows, merged, scattering_stride, square_between
 from .simd import LANES, SLOTS, prefetch
+from .simd_bytes import QUERY_RANGE
 from .simd_codes import (
     ERROR,
     GROUP,
@@ -35,7 +36,7 @@ from .simd_codes import (
 )
 
 BLOCK = 64  # Queries that share one pass over the codes,
-TOGETHER = 4 if HAS_BYTE_PRODUCTS else 1  # and one load of them, as far as the registers allow.
+TOGETHER = 4 if HAS_AVX2 else 1  # and one load of them, as far as the registers allow.
 STRETCH = 2**15  # Bytes of codes that are read in order, which lets the processor fetch ahead.
 CACHED_BYTES = 2**19  # So few keys need no fetching ahead.
 NO_LIMIT = 10 * UNBOUNDED
@@ -115,7 +116,9 @@ def _sift(
         part, top = task % parts, task // parts * block
         count = min(block, len(points) - top)
         for j in range(count):
-            scale, square, error = encode(points[top + j], 1.0, centre, unit, own_codes[j])
+            scale, square, error = encode(
+                points[top + j], 1.0, centre, unit, QUERY_RANGE, own_codes[j]
+            )
             total = 0
             for byte in own_codes[j]:
                 total += byte
@@ -124,23 +127,16 @@ def _sift(
             heap.clear(squares[j], found[j])
         for visit in range(part, stretches, parts):
             begin = lowest + visit * stride % stretches * run
+            following = lowest + (visit + parts) * stride % stretches * run
             for tile in range(begin, min(begin + run, past)):
+                upcoming = tile + 1 if tile + 1 < begin + run else following
                 grouped = count - count % TOGETHER
                 for j in range(0, grouped, TOGETHER):
-                    shortlist(
-                        codes,
-                        fields,
-                        own_codes,
-                        own,
-                        lists,
-                        lengths,
-                        (tile, j, first, end),
-                        TOGETHER,
-                    )
+                    place = tile, upcoming, j, first, end
+                    shortlist(codes, fields, own_codes, own, lists, lengths, place, TOGETHER)
                 for j in range(grouped, count):
-                    shortlist(
-                        codes, fields, own_codes, own, lists, lengths, (tile, j, first, end), 1
-                    )
+                    place = tile, upcoming, j, first, end
+                    shortlist(codes, fields, own_codes, own, lists, lengths, place, 1)
                 for j in range(count):
                     if lengths[j] < full:
                         continue

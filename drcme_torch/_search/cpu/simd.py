@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..._runtime.compiling import HAS_AVX512
-from ..._runtime.llvm import arrays_of, broadcast, call
+from ..._runtime.llvm import arrays_of, broadcast, call, halves
 
 LANES, SLOTS = 16, 8  # The float32 and the float64 numbers in a vector.
 # ROWS x VECTORS sums fill three quarters of the vector registers.
@@ -38,6 +38,11 @@ def below(builder: Any, lanes: Any, end: Any) -> Any:
 
 def lanes_set(builder: Any, mask: Any) -> Any:
     return builder.ctpop(builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), INDEX))
+
+
+def fetch_line(builder: Any, address: Any) -> None:
+    """Start to bring it into the cache. It need not exist."""
+    call(builder, "prefetch.p0", address, INT(0), INT(2), INT(1), result=ir.VoidType())
 
 
 @intrinsic(prefer_literal=True)
@@ -131,10 +136,8 @@ def summed_differences(typing: Any, point: Any, key: Any, factor: Any, absolute:
         with builder.if_then(builder.icmp_signed("<", whole, width)):
             add(whole, below(builder, lanes_from(builder, whole), width))
         total = builder.load(sums)
-        while (half := total.type.count // 2) > 0:
-            picks = (ir.VectorType(INT, half)(list(range(s, s + half))) for s in (0, half))
-            parts = [builder.shuffle_vector(total, total, pick) for pick in picks]
-            total = builder.fadd(*parts, flags=("nsz",))
+        while total.type.count > 1:
+            total = builder.fadd(*halves(builder, total), flags=("nsz",))
         return builder.extract_element(total, INT(0))
 
     return types.float64(point, key, types.float64, absolute), generate
@@ -201,15 +204,11 @@ def prefetch(typing: Any, row: Any) -> Any:
     """Start to bring a contiguous row into the cache."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array, flag = context.make_array(row)(context, builder, arguments[0]), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
-        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        start, size = (
-            builder.bitcast(array.data, cgutils.voidptr_t),
-            builder.mul(array.nitems, array.itemsize),
-        )
+        (array,) = arrays_of(context, builder, signature, arguments, 1)
+        start = builder.bitcast(array.data, cgutils.voidptr_t)
+        size = builder.mul(array.nitems, array.itemsize)
         with cgutils.for_range_slice(builder, INDEX(0), size, INDEX(CACHE_LINE)) as (offset, _):
-            builder.call(fetch, [builder.gep(start, [offset]), flag(0), flag(2), flag(1)])
+            fetch_line(builder, builder.gep(start, [offset]))
 
     return types.void(row), generate
 

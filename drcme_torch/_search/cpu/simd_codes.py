@@ -1,6 +1,5 @@
-"""The inner loops of the search over 8-bit codes, which are fastest with AVX-512 VNNI."""
+"""The inner loops of the search over 8-bit codes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -8,9 +7,21 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..._runtime.compiling import HAS_BYTE_PRODUCTS
+from ..._runtime.compiling import HAS_AVX512
 from ..._runtime.llvm import arrays_of, broadcast, call
-from .simd import FLOATS, INDEX, INT, INTS, LANES, below, lanes_from, lanes_set
+from .simd import (
+    CACHE_LINE,
+    FLOATS,
+    INDEX,
+    INT,
+    INTS,
+    LANES,
+    below,
+    fetch_line,
+    lanes_from,
+    lanes_set,
+)
+from .simd_bytes import add_products, append
 
 VECTORS = 4
 TILE = LANES * VECTORS  # The rows whose codes are interleaved,
@@ -35,42 +46,6 @@ def _load(builder: Any, address: Any, kind: Any, step: Any = None) -> Any:
     return builder.load(pointer if step is None else builder.gep(pointer, [step]), align=4)
 
 
-def _add_products(builder: Any, total: Any, keys: Any, query: Any) -> Any:
-    """Add to each lane the products of its four unsigned key bytes and signed query bytes."""
-    if HAS_BYTE_PRODUCTS:
-        return call(builder, "x86.avx512.vpdpbusd.512", total, keys, query)
-    # As products of 16-bit numbers that are summed in pairs, which any processor does in one step.
-    shorts, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
-    keys, query, byte = builder.bitcast(keys, shorts), builder.bitcast(query, shorts), shorts(8)
-    low = builder.and_(keys, shorts(255)), builder.ashr(builder.shl(query, byte), byte)
-    for pair in (low, (builder.lshr(keys, byte), builder.ashr(query, byte))):
-        products = builder.mul(*(builder.sext(factor, wide) for factor in pair))
-        picks = (INTS(list(range(first, 2 * LANES, 2))) for first in (0, 1))
-        halves = (builder.shuffle_vector(products, products, pick) for pick in picks)
-        total = builder.add(total, builder.add(*halves))
-    return total
-
-
-def _append(builder: Any, ends: Sequence[Any], values: Sequence[Any], mask: Any) -> Any:
-    """Store the lanes that the mask picks at these addresses; their number."""
-    count, values = lanes_set(builder, mask), [builder.bitcast(value, INTS) for value in values]
-    if HAS_BYTE_PRODUCTS:
-        for end, value in zip(ends, values, strict=True):
-            picked = call(builder, "x86.avx512.mask.compress.v16i32", value, value, mask)
-            builder.store(picked, builder.bitcast(end, INTS.as_pointer()), align=4)
-        return count
-    left = cgutils.alloca_once_value(builder, builder.bitcast(mask, ir.IntType(LANES)))
-    with cgutils.for_range(builder, count) as loop:
-        bits = builder.load(left)
-        builder.store(builder.and_(bits, builder.sub(bits, bits.type(1))), left)
-        for end, value in zip(ends, values, strict=True):
-            place = builder.gep(builder.bitcast(end, INT.as_pointer()), [loop.index])
-            builder.store(
-                builder.extract_element(value, builder.cttz(bits, cgutils.true_bit)), place
-            )
-    return count
-
-
 @intrinsic(prefer_literal=True)
 def shortlist(
     typing: Any,
@@ -85,7 +60,7 @@ def shortlist(
 ) -> Any:
     """Bound the distances from `count` queries to a tile's rows, and list those within the limit.
 
-    `place` is the tile, the first query, and the first and the end of the rows in use.
+    `place` is the tile, one to fetch meanwhile, the first query, and the range of the rows in use.
     """
     if not isinstance(count, types.Literal):
         return None
@@ -94,23 +69,28 @@ def shortlist(
         codes, fields, query_codes, query_fields, lists, lengths = arrays_of(
             context, builder, signature, arguments, 6
         )
-        tile, first, start, stop = cgutils.unpack_tuple(builder, arguments[6])
+        tile, upcoming, first, start, stop = cgutils.unpack_tuple(builder, arguments[6])
         queries = [builder.add(first, INDEX(j)) for j in range(count.literal_value)]
         sums = [
             [cgutils.alloca_once_value(builder, INTS(None)) for _ in range(VECTORS)]
             for _ in queries
         ]
-        with cgutils.for_range(builder, cgutils.unpack_tuple(builder, codes.shape)[1]) as loop:
-            group = _at(builder, codes, tile, loop.index)
-            keys = [_load(builder, group, INTS, INDEX(v)) for v in range(VECTORS)]
-            for query, totals in zip(queries, sums, strict=True):
-                own = broadcast(
-                    builder,
-                    _load(builder, _at(builder, query_codes, query), INT, loop.index),
-                    LANES,
-                )
-                for key, total in zip(keys, totals, strict=True):
-                    builder.store(_add_products(builder, builder.load(total), key, own), total)
+        ahead = cgutils.alloca_once_value(builder, _at(builder, codes, upcoming))
+        # As many of the tile's vectors at a time as the registers can hold the sums of.
+        step = VECTORS if HAS_AVX512 else max(1, VECTORS // len(queries))
+        for some in (range(v, v + step) for v in range(0, VECTORS, step)):
+            with cgutils.for_range(builder, cgutils.unpack_tuple(builder, codes.shape)[1]) as loop:
+                group = _at(builder, codes, tile, loop.index)
+                keys = {v: _load(builder, group, INTS, INDEX(v)) for v in some}
+                for _ in some:
+                    fetch_line(builder, line := builder.load(ahead))
+                    builder.store(builder.gep(line, [INDEX(CACHE_LINE)]), ahead)
+                for query, totals in zip(queries, sums, strict=True):
+                    word = _load(builder, _at(builder, query_codes, query), INT, loop.index)
+                    own = broadcast(builder, word, LANES)
+                    for v, key in keys.items():
+                        total = add_products(builder, builder.load(totals[v]), key, own)
+                        builder.store(total, totals[v])
 
         rows = [
             lanes_from(builder, builder.add(builder.mul(tile, INDEX(TILE)), INDEX(v * LANES)))
@@ -149,7 +129,7 @@ def shortlist(
                 lower, upper = builder.fsub(distance, slack), builder.fadd(distance, slack)
                 mask = builder.and_(builder.fcmp_ordered("<=", lower, limit), used[v])
                 ends = [_at(builder, lists, query, field, length) for field in range(3)]
-                length = builder.add(length, _append(builder, ends, (lower, upper, rows[v]), mask))
+                length = builder.add(length, append(builder, ends, (lower, upper, rows[v]), mask))
             builder.store(length, length_at)
 
     return types.void(
@@ -178,9 +158,7 @@ def keep_within(typing: Any, entries: Any, length: Any, limit: Any) -> Any:
 
         def keep(first: Any, mask: Any, kept: Any) -> Any:
             values = [_load(builder, _at(builder, entries, f, first), FLOATS) for f in range(3)]
-            return _append(
-                builder, [_at(builder, entries, f, kept) for f in range(3)], values, mask
-            )
+            return append(builder, [_at(builder, entries, f, kept) for f in range(3)], values, mask)
 
         return _tally(builder, entries, arguments[1], arguments[2], LOWER, keep)
 
