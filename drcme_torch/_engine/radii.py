@@ -162,7 +162,7 @@ def _pick(
         for i in range(count):
             rows[0, i] = where(rows[1, i] > 0, rows[0, i], math.inf)
         for column, value in enumerate(local_values(rows, count)):
-            row = 0.0
+            row = zero_like(value)
             for i in range(count - 1, -1, -1):
                 row = where(rows[0, i] == value, i, row)
             scatter(row, picks[group, column])

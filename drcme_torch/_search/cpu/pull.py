@@ -32,6 +32,7 @@ class ScannedDistances(torch.autograd.Function):
             tensor.numpy(force=True) for tensor in ctx.saved_tensors
         )
         to_keys, given = ctx.needs_input_grad[1], grad.contiguous().numpy()
+        points = points.astype(np.float64, copy=False)
         by_points, by_keys = pulled(points, keys, ctx.metric, distances, indices, given, to_keys)
         return by_points, by_keys, None, None, None
 
@@ -47,7 +48,7 @@ def pulled(
 ) -> tuple[Tensor, Tensor | None]:
     """From the gradient in the distances to that in the points, and if asked, in the keys."""
     inputs = points, keys, metric, distances, indices, grad
-    by_points, work = np.zeros(points.shape, points.dtype), grad.size * points.shape[1] // 6
+    by_points, work = np.zeros(points.shape), grad.size * points.shape[1] // 6
     launch(_pull_points, len(points), *inputs, by_points, work=work)
     if not to_keys:
         return torch.from_numpy(by_points), None
