@@ -41,7 +41,7 @@ class _Estimator(BaseEstimator):
         """
         check_is_fitted(self)
         keys, y = self._validated(X, y, reset=False)
-        self.head_.calibrate(torch.tensor(keys), self._targets(y))
+        self.head_.calibrate(torch.tensor(keys, device="cpu"), self._targets(y))
         return self
 
     def novelty(self, X: ArrayLike) -> ndarray:
@@ -85,7 +85,9 @@ class _Estimator(BaseEstimator):
         check_is_fitted(self)
         check_count("n_neighbors", n_neighbors)
         keys = self.head_.bank.keys if self._all_keys is None else self._all_keys
-        queries, own = (keys, torch.arange(len(keys))) if X is None else (self._queries(X), None)
+        queries, own = (
+            (keys, torch.arange(len(keys), device="cpu")) if X is None else (self._queries(X), None)
+        )
         support = Support(keys, keys[:, 0], key_tags=own, query_tags=own, checked=True)
         options = Options(k=n_neighbors, distance=self.distance)
         distances, rows = (t.numpy() for t in run(queries, support, options, Nearest(n_neighbors)))
@@ -100,11 +102,13 @@ class _Estimator(BaseEstimator):
         rows, self._places = _distinct_rows(keys, targets.numpy(), weights > 0)
         kept = self._places >= 0
         weights = np.bincount(self._places[kept], weights[kept])
-        self._all_keys = None if len(rows) == len(keys) else torch.tensor(keys)
+        self._all_keys = None if len(rows) == len(keys) else torch.tensor(keys, device="cpu")
         named = {
             name: v for name, v in self.get_params().items() if name in NAMES and v is not None
         }
-        self.head_ = head = DRCMELayer(keys.shape[1], distributed="local", **kind, **named).eval()
+        self.head_ = head = DRCMELayer(
+            keys.shape[1], distributed="local", device="cpu", **kind, **named
+        ).eval()
         head.bank.add(
             torch.from_numpy(keys[rows]),
             targets[rows],
@@ -134,7 +138,8 @@ class _Estimator(BaseEstimator):
 
     def _queries(self, X: ArrayLike) -> Tensor:
         check_is_fitted(self)
-        return torch.tensor(validate_data(self, X, reset=False, dtype=_FLOATS, order="C"))
+        rows = validate_data(self, X, reset=False, dtype=_FLOATS, order="C")
+        return torch.tensor(rows, device="cpu")
 
     def _targets(self, y: ndarray) -> Tensor:
         return torch.from_numpy(y.astype(np.float64, order="C"))

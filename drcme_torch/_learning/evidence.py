@@ -52,7 +52,7 @@ def _wide_k(request: Request) -> Number:
     factor = (CLASS_WIDENING if request.options.num_classes else REAL_WIDENING)[0]
     k, usable = factor * k_of(Options(), request.usable), request.usable
     if isinstance(usable, Tensor):
-        return usable.clamp_max(MOST_ROWS).minimum(torch.as_tensor(k))
+        return usable.clamp_max(MOST_ROWS).double().clamp_max(k)
     return min(float(k), MOST_ROWS, usable)
 
 

@@ -33,7 +33,8 @@ class Scored(NamedTuple):
         if rows is None:
             if self.support.key_tags is not None and self.support.weights is not None:
                 positions = positions[self.support.weights > 0]
-            order = torch.randperm(len(positions), generator=torch.Generator().manual_seed(0))
+            seeded = torch.Generator().manual_seed(0)
+            order = torch.randperm(len(positions), generator=seeded, device="cpu")
             return positions[order[:max_rows].sort().values]
         try:
             positions = positions[torch.as_tensor(rows, device=positions.device)]

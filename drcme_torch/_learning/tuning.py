@@ -144,7 +144,8 @@ class _Scores(Readout):
             widest |= {rho_unit: rho, "decay": 0.0}
             if rho_unit == "rho_spacing" and rho > 1:
                 # The reach then no longer grows with k, but it stays within a multiple of rank 2k.
-                usable = torch.as_tensor(request.usable).double().expand(len(request), 1)
+                usable = torch.as_tensor(request.usable, device=request.points.device)
+                usable = usable.double().expand(len(request), 1)
                 widest |= {"k": usable.clamp_max(2 * gamma), rho_unit: None, "rho_ratio": rho - 1}
         return replace(request, options=request.options.changed(widest))
 

@@ -52,8 +52,9 @@ def minimise(problem: Problem, options: Options) -> Tensor:
         upper, lower = levels * (offsets + reaches), (levels - 1) * (offsets - reaches)
         parameters = [upper, lower, levels, *parameters[2:]]
 
-    layer = _unshared(_layer(size, outputs, options.norm, bool(options.levels)))
-    (beta,) = layer(*(parameter.cpu() for parameter in parameters))
+    with torch.device("cpu"):  # Else cvxpylayers would make its own tensors on the default device.
+        layer = _unshared(_layer(size, outputs, options.norm, bool(options.levels)))
+        (beta,) = layer(*(parameter.cpu() for parameter in parameters))
     estimate = centre[:, 0] + scale * WithoutSecondDerivative.apply(beta.to(scale))
     return estimate if problem.targets.ndim == 3 else estimate[:, 0]
 

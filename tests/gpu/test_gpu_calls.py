@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from drcme_torch import DRCMELayer, drcme, solve
+from drcme_torch.sklearn import DRCMEClassifier, DRCMERegressor
 
 KINDS = ["scalar", "classes", "ball"]
 RULES = [
@@ -89,6 +90,12 @@ def test_masks_weights_tags_and_episodes(gpu, name):
             drcme(queries, keys, targets, mask=mask, weights=weights, **case.options),
             head(keys[:70], ids=range(70), mask=mask[0]),
             with_gradients(drcme(*leaves, own, **case.options), *leaves),
+            drcme(
+                torch.cdist(queries, keys), None, targets, distance="precomputed", **case.options
+            ),
+            drcme(
+                queries, keys, targets, k=3 + weights[:70], rho=torch.tensor(0.1), **case.options
+            ),
             head(queries[:0]),
             head(queries[0]),
         )
@@ -109,6 +116,68 @@ def test_tuning_calibration_and_what_rests_on_it(gpu, name):
         return scores, head.audit(), head.risk(queries, targets), [c(queries) for c in calls]
 
     assert_alike(gpu, call, case.layer(), case.queries, case.targets[:6], tolerance=1e-3)
+
+
+@pytest.mark.parametrize("name", KINDS[:2])
+@pytest.mark.parametrize("held_out", [False, True])
+@pytest.mark.parametrize(
+    "grid", [{"k": [3, 6], "rho_spacing": [0.5, 2]}, {"gamma": [2, 3], "rho": [0, 0.1]}], ids=str
+)
+def test_a_given_grid_on_weighted_rows_in_groups(gpu, name, held_out, grid):
+    case = Case(name, 200)
+
+    def call(head, queries, keys, targets, weights):
+        columns = {} if held_out else {"groups": [i // 2 for i in range(200)], "weights": weights}
+        head.bank.add(keys, targets, **columns)
+        rows = {"queries": queries, "targets": targets[:6]} if held_out else {}
+        scores = head.tune(**rows, **grid, progress=False).scores.to(queries.device)
+        head.calibrate(**rows)
+        return scores, head(queries), head.novelty(queries)
+
+    head = case.layer(False, on_empty="nearest", balanced=name == "classes")
+    assert_alike(gpu, call, head, *case.data, torch.rand(200), tolerance=1e-3)
+
+
+def test_the_gpu_as_the_default_device(gpu, case):
+    def call(head, queries, keys, targets):
+        with gpu:
+            head.tune(k=[3, 5], max_rows=20, progress=False)
+            head.calibrate()
+            head.load_state_dict(head.state_dict())
+            answers = head(queries, ids=range(6)), head.solve(queries).risk, head.novelty(queries)
+            return answers, with_gradients(head.train().loss(keys.requires_grad_(), targets), keys)
+
+    assert_alike(gpu, call, case.layer(learn=["rho"]), *case.data, tolerance=1e-2)
+
+
+def test_scikit_learn_stays_on_the_cpu(gpu):
+    rows = torch.randn(60, 3).numpy()
+    for model, targets in ((DRCMEClassifier(), rows[:, 0] > 0), (DRCMERegressor(), rows[:, 0])):
+        expected = model.fit(rows, targets).predict(rows / 2)
+        with gpu:
+            assert model.fit(rows, targets).predict(rows / 2) == pytest.approx(expected)
+            model.calibrate(rows + 0.1, targets)
+            assert len(model.kneighbors()[0]) == len(model.audit()) == len(model.novelty(rows))
+
+
+def test_the_options_of_the_loss(gpu):
+    classes, numbers = Case("classes", 100), Case("levels", 100)
+
+    def call(head, regressor, keys, labels, values, weight):
+        given = {"weight": weight, "label_smoothing": 0.1, "ignore_index": 1, "reduction": "none"}
+        losses = [
+            head.train(mode).loss(keys, labels, range(100), **given) for mode in (True, False)
+        ]
+        for half in (slice(50), slice(50, 100)):
+            losses.append(regressor.train().loss(keys[half], values[half], memory=True))
+            regressor.prototypes.keys.data += 0.1
+        head.add_classes(1)
+        return losses, head.train()(keys), regressor.eval()(keys)
+
+    heads = (case.layer(learn=["prototypes"]) for case in (classes, numbers))
+    assert_alike(
+        gpu, call, *heads, *classes.data[1:], numbers.targets, torch.rand(4), tolerance=1e-3
+    )
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -134,11 +203,12 @@ def test_edits_and_checkpoints(gpu, name):
         answers, file = [head(queries), head.solve(queries).ids[:, 0]], io.BytesIO()
         head.calibrate()
         torch.save(head.state_dict(), file)
+        stored = torch.load(io.BytesIO(file.getvalue()))
         for device in ("cpu", queries.device):
-            state = torch.load(io.BytesIO(file.getvalue()), map_location=device)
+            state = {name: entry.to(device) for name, entry in stored.items()}
             loaded = DRCMELayer.from_state_dict(state, device=queries.device)
             answers += [loaded(queries), loaded.novelty(queries)]
-        return answers, head.bank.lookup([3, 1004])
+        return answers, head.bank.lookup([7, 1004])
 
     assert_alike(gpu, call, case.layer(capacity=705), case.queries, case.targets, tolerance=5e-3)
 
@@ -158,20 +228,20 @@ def test_bad_input_is_named(gpu, name):
 
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_autocast_changes_only_the_queries(gpu, name, dtype):
+def test_autocast_changes_only_the_queries(cuda, name, dtype):
     case = usual_case(name)
-    head, queries = case.layer().to(gpu), case.queries.to(gpu, dtype).requires_grad_()
-    with torch.autocast(gpu.type, dtype):
+    head, queries = case.layer().to(cuda), case.queries.to(cuda, dtype).requires_grad_()
+    with torch.autocast(cuda.type, dtype):
         found, (grad,) = with_gradients(head(queries), queries)
     assert grad.dtype == dtype and torch.equal(found, head(queries.float()))
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_a_side_stream_and_deterministic_mode(gpu, name, monkeypatch):
+def test_a_side_stream_and_deterministic_mode(cuda, name, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     case = usual_case(name, 5000)
-    head, queries = case.layer(learn=["rho"]).to(gpu), case.queries.to(gpu).requires_grad_()
-    plain, targets = case.layer().to(gpu), case.targets[:70].to(gpu)
+    head, queries = case.layer(learn=["rho"]).to(cuda), case.queries.to(cuda).requires_grad_()
+    plain, targets = case.layer().to(cuda), case.targets[:70].to(cuda)
 
     def step():
         outputs = plain(queries), head.eval()(queries), head.train().loss(queries, targets)
@@ -188,9 +258,9 @@ def test_a_side_stream_and_deterministic_mode(gpu, name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", KINDS[:2])
-def test_compiled_and_exported_models(gpu, name):
+def test_compiled_and_exported_models(cuda, name):
     case = usual_case(name)
-    model, queries = nn.Sequential(nn.Linear(16, 16), case.layer()).to(gpu), case.queries.to(gpu)
+    model, queries = nn.Sequential(nn.Linear(16, 16), case.layer()).to(cuda), case.queries.to(cuda)
     torch.compiler.reset()
     compiled = torch.compile(model.eval(), fullgraph=True, mode="reduce-overhead")
     exported = torch.export.export(model, (queries,)).module()
@@ -200,15 +270,15 @@ def test_compiled_and_exported_models(gpu, name):
             torch.testing.assert_close(call(queries), model(queries), atol=1e-3, rtol=1e-3)
 
 
-def test_an_encoder_learns_under_mixed_precision(gpu):
-    inputs = torch.randn(1200, 10, device=gpu)
+def test_an_encoder_learns_under_mixed_precision(cuda):
+    inputs = torch.randn(1200, 10, device=cuda)
     labels = (inputs[:, 0] * inputs[:, 1] > 0).long()
     encoder = nn.Sequential(nn.Linear(10, 64), nn.ReLU(), nn.Linear(64, 16))
-    model = nn.Sequential(encoder, DRCMELayer(16, num_classes=2, learn=["prototypes"])).to(gpu)
-    optimiser, scaler = torch.optim.Adam(model.parameters(), 0.01), torch.amp.GradScaler(gpu.type)
+    model = nn.Sequential(encoder, DRCMELayer(16, num_classes=2, learn=["prototypes"])).to(cuda)
+    optimiser, scaler = torch.optim.Adam(model.parameters(), 0.01), torch.amp.GradScaler(cuda.type)
     for rows in torch.randint(1000, (200, 128)):
         optimiser.zero_grad()
-        with torch.autocast(gpu.type):
+        with torch.autocast(cuda.type):
             loss = F.cross_entropy(model(inputs[rows]), labels[rows])
         scaler.scale(loss).backward()
         scaler.step(optimiser)

@@ -77,8 +77,8 @@ def _append_by_table(builder: Any, ends: Sequence[Any], values: Sequence[Any], m
     size, byte = LANES // 2, ir.IntType(8)
     table = builder.module.globals.get("orders")
     if table is None:
-        orders = [sorted(range(size), key=lambda i, m=m: ~m >> i & 1) for m in range(2**size)]
-        rows = [ir.VectorType(byte, size)(order) for order in orders]
+        orders = ([i for i in range(size) if bits >> i & 1] for bits in range(2**size))
+        rows = [ir.VectorType(byte, size)((order + [0] * size)[:size]) for order in orders]
         table = cgutils.global_constant(builder, "orders", ir.Constant.literal_array(rows))
     for own, *parts in zip(*(halves(builder, v) for v in (mask, *values)), strict=True):
         entry = builder.gep(table, [INT(0), builder.zext(builder.bitcast(own, byte), INT)])
