@@ -1,19 +1,20 @@
-"""Search in plain torch, a block of rows at a time: any device, distance and support."""
+"""Search with torch, a block of rows at a time: any device, distance and support."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._inputs.checks import check_nonnegative
+from .._inputs.checks import check_nonnegative, widened
 from .._inputs.request import Request
+from .._runtime.elementwise import fixed
+from .cpu.given import least_of
 from .cpu.heap import FAR
 from .distances import length, placed
 
 BLOCK_NUMBERS = 2**23
 SPARE_ROWS = 8
-# A callable may well build the (Q, N, D) differences.
-CALLABLE_BLOCK_NUMBERS = 2**25
+MOST_DIFFERENCES = 2**25  # A callable may well build all (Q, N, D) of them.
 
 
 def search(request: Request, wanted: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,11 +46,7 @@ def _search(request: Request, wanted: int, dtype: torch.dtype) -> tuple[Tensor, 
 
 def _lowest_bounds(request: Request, wanted: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     queries, width = request.points.shape
-    per_query = request.keys is not None and not request.keys.is_shared
-    if callable(request.options.distance) or per_query:
-        step = max(wanted, CALLABLE_BLOCK_NUMBERS // (queries * width))
-    else:
-        step = max(wanted, BLOCK_NUMBERS // max(queries, width))
+    step = max(wanted, BLOCK_NUMBERS // max(queries, width if _by_product(request) else 1))
     best = request.points.new_empty(queries, 0, dtype=torch.float64)
     rows = best.long()
     for start in range(0, request.rows, step):
@@ -64,12 +61,19 @@ def _lowest_bounds(request: Request, wanted: int, dtype: torch.dtype) -> tuple[T
             bounds = bounds.where(
                 request.key_tags[:, block] != request.query_tags[:, None], torch.inf
             )
-        bounds, found = bounds.topk(min(wanted, bounds.shape[1]), largest=False, sorted=False)
-        bounds = bounds.double().clamp_min(0).sqrt() * unit if _by_product(request) else bounds
-        bounds = bounds.clamp_max(FAR)
+        bounds, found = _least(bounds, min(wanted, bounds.shape[1]))
+        bounds = bounds.double().clamp_min(0)
+        bounds = (bounds.sqrt() * unit if _by_product(request) else bounds).clamp_max(FAR)
         best, kept = torch.cat([best, bounds], 1).topk(wanted, largest=False, sorted=False)
         rows = torch.cat([rows, found + start], 1).gather(1, kept)
     return best, rows
+
+
+def _least(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    if not values.is_cpu:
+        return values.topk(count, largest=False, sorted=False)
+    least, columns = least_of(fixed(values).contiguous().numpy(), count)
+    return torch.from_numpy(least), torch.from_numpy(columns)
 
 
 def _squared_bounds(request: Request, block: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -98,17 +102,20 @@ def _input_rounding(points: Tensor) -> float:
 
 
 def _distances(request: Request, block: slice) -> Tensor:
-    """To a block of rows; Manhattan ones a little low, by more than their rounding."""
     if request.keys is None:
-        return request.points[:, block].double()
-    keys = request.keys.block(block)
+        return request.points[:, block]
+    parts = request.keys.values[:, block].split(MOST_DIFFERENCES // request.points.numel() or 1, 1)
+    return torch.cat([_distances_to(request, request.keys.of_queries(p)) for p in parts], 1)
+
+
+def _distances_to(request: Request, keys: Tensor) -> Tensor:
+    """Manhattan ones are a little low, by more than their rounding."""
+    assert request.keys is not None
     if callable(request.options.distance):
         distances = _call(request, keys)
         # A formula such as 1 - cos rounds a little below 0.
-        check_nonnegative(
-            "the distance's result", distances.where(distances.abs() > 1e-5, 0 * distances)
-        )
-        return distances.clamp_min(0)
+        check_nonnegative("the distance's result", distances, rounding=1e-5)
+        return distances
     points, keys = placed(request.points, request.options), placed(keys, request.options)
     if not request.keys.is_shared:
         return length(points[:, None] - keys, request.options)
@@ -155,4 +162,4 @@ def _call(request: Request, keys: Tensor) -> Tensor:
             f"distance must return shape (Q, N) = {(len(request), keys.shape[1])}, "
             f"got {tuple(result.shape)}"
         )
-    return result.double()
+    return widened(result)

@@ -25,7 +25,7 @@ def device_path(monkeypatch):
 
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(
-    queries=st.sampled_from([1, 2, 17, 65, 300]),
+    queries=st.sampled_from([1, 2, 3, 17, 65, 300]),
     rows=st.sampled_from([1, 5, 49, 700, 3000]),
     width=st.sampled_from([1, 3, 16, 70]),
     count=st.integers(1, 40) | st.just(600),
@@ -82,6 +82,34 @@ def test_named_callable_and_precomputed_distances_agree(case, name):
     case.close(
         drcme(distances, None, case.targets, distance="precomputed", **case.options), expected
     )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("rows", "count"), [(1, 1), (65, 65), (3000, 9), (3000, 600)])
+def test_given_distances_give_their_least(layout, dtype, rows, count, monkeypatch):
+    monkeypatch.setattr(search.blocks, "BLOCK_NUMBERS", 7000)
+    monkeypatch.setattr(search.blocks, "MOST_DIFFERENCES", 5000)
+    queries, keys = LAYOUTS[layout](torch.randn(5 + rows, 3, dtype=dtype)).split([5, rows])
+    distances, mask = DISTANCES["manhattan"](queries, keys), torch.rand(5, rows) < 0.7
+    expected = distances.double().where(mask, search.FAR)
+    for points, own, distance in (
+        (distances.T.contiguous().T, None, "precomputed"),
+        (queries, keys, DISTANCES["manhattan"]),
+    ):
+        support = Support(own, torch.zeros(rows), mask=mask)
+        found = search.nearest(laid_out(points, support, Options(distance=distance)), count)
+        assert torch.equal(found.distances, expected.topk(count, largest=False).values)
+        real = found.distances < search.FAR
+        assert torch.equal(found.distances[real], expected.gather(1, found.indices)[real])
+
+
+def test_a_long_row_of_precomputed_distances_is_read_as_one_block(monkeypatch):
+    blocks, least_of = [], search.blocks.least_of
+    monkeypatch.setattr(search.blocks, "least_of", lambda *a: blocks.append(a) or least_of(*a))
+    distances = torch.randperm(200_000).float()
+    assert drcme(distances, None, distances, distance="precomputed", k=3, rho=0) == 1
+    assert len(blocks) == 1
 
 
 def test_a_callable_distance_learns_its_own_parameters():

@@ -20,6 +20,7 @@ from .packing import (
     PANEL,
     TILE,
     Space,
+    inverse_length,
     limit_for,
     load_keys,
     load_queries,
@@ -28,6 +29,7 @@ from .packing import (
 from .simd import LANES, ROWS, SLOTS, VECTORS, lowest_bit, mark_close, prefetch, summed_differences
 
 BLOCK = 256  # Queries that share one pass over the keys.
+UNBOUNDED_QUERIES = 2  # For so few, a bound costs more than the distance itself.
 
 
 class Exclusions(NamedTuple):
@@ -230,6 +232,16 @@ def _sweep(inputs: _Inputs, plan: _Visit, space: Space) -> None:
         for i in range(TILE):
             now, then = min(top + i, size - 1), min(upcoming + i, size - 1)
             rows[0, i], rows[1, i] = (cell[now], cell[then]) if len(cell) else (now, then)
+        if count <= UNBOUNDED_QUERIES:
+            for i in range(height):
+                row = rows[0, i]
+                prefetch(keys[rows[1, i]])
+                factor = inverse_length(keys[row], metric)
+                for j in active[:count]:
+                    square = square_between(points[queries[j]], keys[row], factor, metric)
+                    if square < squares[j, 0] and allows(exclusions, queries[j], row):
+                        heap.offer(squares[j], found[j], square, row)
+            continue
         load_keys(keys, metric, height, scale, space)
         # Of the final heap, about this many are among the rows so far, and rarely many more.
         expected = wanted * (visit + 1) / tiles
@@ -241,7 +253,9 @@ def _sweep(inputs: _Inputs, plan: _Visit, space: Space) -> None:
                     for i in range(first, first + ROWS):
                         prefetch(keys[rows[1, i]])
                 some, own = tile[first:], norms[first:]
-                if metric == MANHATTAN:
+                if metric == MANHATTAN and count - left <= LANES:
+                    close = mark_close(panel, limit, some, own, marks, 1, True)
+                elif metric == MANHATTAN:
                     close = mark_close(panel, limit, some, own, marks, VECTORS, True)
                 elif count - left <= LANES:
                     close = mark_close(panel, limit, some, own, marks, 1, False)
