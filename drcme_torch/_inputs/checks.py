@@ -73,10 +73,13 @@ def check_vectors(name: str, vectors: Tensor) -> None:
         )
 
 
-def check_nonnegative(name: str, values: Tensor) -> None:
-    """Require finite values of at least 0."""
-    check_finite(name, values)
-    refuse(name, values, values < 0, "at least 0")
+def check_nonnegative(name: str, values: Tensor, rounding: float = 0.0) -> None:
+    """Require finite values of at least 0, or at most `rounding` below it."""
+    values = widened(fixed(values))
+    least, most = map(float, values.aminmax()) if values.numel() else (0, 0)
+    if not -rounding <= least <= most < math.inf:
+        check_finite(name, values)
+        refuse(name, values, values < -rounding, "at least 0")
 
 
 def are_classes(labels: Tensor, count: int) -> bool:
@@ -98,6 +101,7 @@ def check_targets(
             rule = f"classes from 0 to {num_classes - 1} (num_classes={num_classes})"
             refuse(name, labels, (labels < 0) | (labels >= num_classes), rule)
     if bounds is not None:
+        targets = targets if targets.is_floating_point() else widened(targets)
         outside = (targets < bounds[0]) | (targets > bounds[1])
         refuse(name, targets, outside, f"within bounds={tuple(bounds)}")
 
@@ -135,7 +139,7 @@ def working_dtype(*tensors: Tensor | None) -> torch.dtype:
 
 def widened(values: Tensor) -> Tensor:
     """The same numbers as float32 or float64."""
-    wide_integers = values.dtype in (torch.int32, torch.int64)
+    wide_integers = values.itemsize >= 4 and not values.is_floating_point()
     dtype = torch.float64 if wide_integers else working_dtype(values)
     return values if values.dtype == dtype else values.to(dtype)
 

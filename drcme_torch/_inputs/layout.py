@@ -33,9 +33,10 @@ def laid_out(queries: Tensor, support: Support, options: Options) -> Request:
             support = _without_padding(support, options)
     _check_values(queries, support, options)
     if support.weights is not None:
-        weights = _per_row("weights", support.weights, shape, rows)
-        if not support.weights.all():
-            used = support.weights > 0
+        given = checks.widened(support.weights)
+        weights = _per_row("weights", given, shape, rows)
+        if not given.all():
+            used = given > 0
             mask = _column("mask", used if support.mask is None else used & support.mask, shape, 1)
 
     keys = None if support.keys is None else _column("keys", checks.widened(support.keys), shape, 2)

@@ -79,6 +79,26 @@ def test_integer_targets_are_regressed_as_real_numbers(dtype):
     assert estimate.dtype == torch.float32 and estimate.item() == 0.75
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.uint32, torch.uint64])
+def test_unsigned_integers_give_what_signed_ones_do(dtype):
+    offset = 2**30 if dtype.itemsize > 2 else 0  # Float32 would round these keys together.
+    keys, targets, weights = torch.randint(9, (50, 4)), *torch.randint(3, (2, 50))
+    distances = (keys[:5, None] - keys).abs().sum(2)
+
+    def answers(keys, targets, weights, distances):
+        head = DRCMELayer(4, bounds=(0, 2)).eval()
+        head.bank.add(keys, targets, weights=weights)
+        return [
+            head(keys),
+            drcme(keys, keys, targets, weights=weights, bounds=(0, 2)),
+            drcme(distances, None, targets, distance="precomputed", num_classes=3),
+        ]
+
+    signed = keys + offset, targets, weights, distances
+    found = answers(*(tensor.to(dtype) for tensor in signed))
+    torch.testing.assert_close(found, answers(*signed), check_dtype=False)
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("name", ["queries", "keys", "targets"])
 def test_non_finite_data_is_named_with_its_row(case, name, bad):
