@@ -172,13 +172,19 @@ def _per_query_options(options: Options, queries: Tensor) -> Options:
 def _count_usable(
     rows: int, mask: Column | None, key_tags: Tensor | None, query_tags: Tensor | None
 ) -> int | Tensor:
-    usable = rows if mask is None else mask.of_queries(mask.values.sum(1, keepdim=True))
+    usable = rows if mask is None else mask.of_queries(_counted(mask.values))
     if key_tags is None or query_tags is None or not len(query_tags):
         return usable
     if mask is not None and not mask.is_shared:
-        return (mask.block() & (key_tags != query_tags[:, None])).sum(1, keepdim=True)
+        return _counted(mask.block() & (key_tags != query_tags[:, None]))
     tags = key_tags[0] if mask is None else key_tags[mask.values]
     return usable - totals_by_tag(tags, query_tags, torch.ones_like(tags))[:, None]
+
+
+def _counted(masks: Tensor) -> Tensor:
+    """(S, 1). In parts, since torch copies a mask to int64 before it sums it."""
+    parts = masks.split(max(1, 2**21 // masks.shape[1]))
+    return torch.cat([part.sum(1, keepdim=True) for part in parts])
 
 
 def totals_by_tag(tags: Tensor, wanted: Tensor, amounts: Tensor) -> Tensor:
