@@ -45,35 +45,44 @@ def _search(request: Request, wanted: int, dtype: torch.dtype) -> tuple[Tensor, 
 
 
 def _lowest_bounds(request: Request, wanted: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    queries, width = request.points.shape
-    step = max(wanted, BLOCK_NUMBERS // max(queries, width if _by_product(request) else 1))
-    best = request.points.new_empty(queries, 0, dtype=torch.float64)
+    step = max(wanted, _block_rows(request))
+    blocks = [slice(start, start + step) for start in range(0, request.rows, step)]
+    if request.points.is_cpu and not _by_product(request):
+        given = (fixed(_hidden(request, b, _distances(request, b))).contiguous() for b in blocks)
+        least, places = least_of((part.numpy() for part in given), len(request), wanted)
+        return torch.from_numpy(least), torch.from_numpy(places)
+    best = request.points.new_empty(len(request), 0, dtype=torch.float64)
     rows = best.long()
-    for start in range(0, request.rows, step):
-        block = slice(start, start + step)
+    for block in blocks:
         if _by_product(request):
             bounds, unit = _squared_bounds(request, block, dtype)
         else:
             bounds = _distances(request, block)
-        if request.mask is not None:
-            bounds = bounds.where(request.mask.block(block), torch.inf)
-        if request.key_tags is not None and request.query_tags is not None:
-            bounds = bounds.where(
-                request.key_tags[:, block] != request.query_tags[:, None], torch.inf
-            )
-        bounds, found = _least(bounds, min(wanted, bounds.shape[1]))
+        bounds = _hidden(request, block, bounds)
+        bounds, found = bounds.topk(min(wanted, bounds.shape[1]), largest=False, sorted=False)
         bounds = bounds.double().clamp_min(0)
         bounds = (bounds.sqrt() * unit if _by_product(request) else bounds).clamp_max(FAR)
         best, kept = torch.cat([best, bounds], 1).topk(wanted, largest=False, sorted=False)
-        rows = torch.cat([rows, found + start], 1).gather(1, kept)
+        rows = torch.cat([rows, found + block.start], 1).gather(1, kept)
     return best, rows
 
 
-def _least(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    if not values.is_cpu:
-        return values.topk(count, largest=False, sorted=False)
-    least, columns = least_of(fixed(values).contiguous().numpy(), count)
-    return torch.from_numpy(least), torch.from_numpy(columns)
+def _block_rows(request: Request) -> int:
+    queries, width = request.points.shape
+    if request.keys is None:
+        return BLOCK_NUMBERS // queries
+    if callable(request.options.distance) or not request.keys.is_shared:
+        return min(MOST_DIFFERENCES // width, BLOCK_NUMBERS) // queries
+    return BLOCK_NUMBERS // max(queries, width)
+
+
+def _hidden(request: Request, block: slice, bounds: Tensor) -> Tensor:
+    """With infinity where a query may not use a row."""
+    if request.mask is not None:
+        bounds = bounds.where(request.mask.block(block), torch.inf)
+    if request.key_tags is None or request.query_tags is None:
+        return bounds
+    return bounds.where(request.key_tags[:, block] != request.query_tags[:, None], torch.inf)
 
 
 def _squared_bounds(request: Request, block: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -102,15 +111,10 @@ def _input_rounding(points: Tensor) -> float:
 
 
 def _distances(request: Request, block: slice) -> Tensor:
+    """To a block of rows; Manhattan ones a little low, by more than their rounding."""
     if request.keys is None:
         return request.points[:, block]
-    parts = request.keys.values[:, block].split(MOST_DIFFERENCES // request.points.numel() or 1, 1)
-    return torch.cat([_distances_to(request, request.keys.of_queries(p)) for p in parts], 1)
-
-
-def _distances_to(request: Request, keys: Tensor) -> Tensor:
-    """Manhattan ones are a little low, by more than their rounding."""
-    assert request.keys is not None
+    keys = request.keys.block(block)
     if callable(request.options.distance):
         distances = _call(request, keys)
         # A formula such as 1 - cos rounds a little below 0.

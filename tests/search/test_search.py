@@ -105,8 +105,8 @@ def test_given_distances_give_their_least(layout, dtype, rows, count, monkeypatc
 
 
 def test_a_long_row_of_precomputed_distances_is_read_as_one_block(monkeypatch):
-    blocks, least_of = [], search.blocks.least_of
-    monkeypatch.setattr(search.blocks, "least_of", lambda *a: blocks.append(a) or least_of(*a))
+    blocks, read = [], search.blocks._distances
+    monkeypatch.setattr(search.blocks, "_distances", lambda *a: blocks.append(a) or read(*a))
     distances = torch.randperm(200_000).float()
     assert drcme(distances, None, distances, distance="precomputed", k=3, rho=0) == 1
     assert len(blocks) == 1
