@@ -23,6 +23,7 @@ GOALS: dict[str, Callable[[], Iterable[goals.Row]]] = {
 OTHERS: dict[str, Callable[[], Iterable[goals.Row]]] = {
     "sizes": sweeps.sizes,
     "features": sweeps.features,
+    "inputs": sweeps.inputs,
     "calls": sweeps.calls,
     "losses": sweeps.losses,
     "growth": sweeps.growth,

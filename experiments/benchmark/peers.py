@@ -16,14 +16,19 @@ Head = Callable[[Tensor], Tensor]
 PANORAMA = "PCA{width},FlatL2Panorama8"
 
 
-def softmax_head(keys: Tensor, targets: Tensor, num_classes: int | None = None) -> Head:
+def softmax_head(
+    keys: Tensor,
+    targets: Tensor,
+    num_classes: int | None = None,
+    distance: Callable[[Tensor, Tensor], Tensor] = torch.cdist,
+) -> Head:
     """`cdist` and `topk`, with softmax weights on the N^(1/3) nearest rows."""
     k = round(len(keys) ** (1 / 3))
     values = targets if num_classes is None else F.one_hot(targets, num_classes).float()
     values = values.view(len(keys), -1)
 
     def head(queries: Tensor) -> Tensor:
-        distances, rows = torch.cdist(queries, keys).topk(k, largest=False)
+        distances, rows = distance(queries, keys).topk(k, largest=False)
         return ((-distances).softmax(1)[..., None] * values[rows]).sum(1)
 
     return head

@@ -66,6 +66,49 @@ def features() -> Iterator[Row]:
         yield name, *(f"{time:.1f}" for time in quickly(*calls, partial(head.solve, queries)))
 
 
+def inputs() -> Iterator[Row]:
+    """Milliseconds with other kinds of input, and the speed against `topk` on the same."""
+    sizes = [(1000, 1), (1000, 256), (30_000, 1), (30_000, 256)]
+    yield "input", *(f"{batch} on {rows:,} rows" for rows, batch in sizes)
+    columns = [_times_with_inputs(*size) for size in sizes]
+    for name in columns[0]:
+        times = (column[name] for column in columns)
+        yield name, *(f"{own:.2f} ({other / own:.2g}×)" for own, other in times)
+
+
+def _times_with_inputs(rows: int, batch: int) -> dict[str, list[float]]:
+    keys, queries = embeddings("clusters", rows + batch, 96).split([rows, batch])
+    targets, mask = targets_for(rows), torch.rand(batch, rows) < 0.7
+    layer, peer = partial(filled, keys, targets), partial(peers.softmax_head, keys, targets)
+    weighted, wide = DRCMELayer(96).eval(), (keys.double(), targets.double())
+    weighted.bank.add(keys, targets, weights=torch.rand(rows) + 0.1)
+    cases: dict[str, tuple[peers.Head, peers.Head, torch.Tensor]] = {
+        "`drcme`, with no bank": (partial(drcme, keys=keys, targets=targets), peer(), queries),
+        "Manhattan": (layer(distance="manhattan"), peer(None, partial(torch.cdist, p=1)), queries),
+        "float64": (
+            filled(*wide, dtype=torch.float64),
+            peers.softmax_head(*wide),
+            queries.double(),
+        ),
+        "weights": (weighted, peer(), queries),
+        "a mask": (
+            partial(layer(), mask=mask),
+            peer(None, lambda *pair: torch.cdist(*pair).where(mask, math.inf)),
+            queries,
+        ),
+        "a callable distance": (layer(distance=torch.cdist), peer(), queries),
+        "precomputed distances": (
+            partial(drcme, keys=None, targets=targets, distance="precomputed"),
+            peer(None, lambda distances, _: distances),
+            torch.cdist(queries, keys),
+        ),
+    }
+    return {
+        name: side_by_side(*(as_call(head, given, False) for head in heads), seconds=0.05)
+        for name, (*heads, given) in cases.items()
+    }
+
+
 def losses() -> Iterator[Row]:
     """Milliseconds of `head.loss` alone, with prototypes, its backward pass and their update."""
     yield "batch", "classes", "real targets", "real targets, with `memory`"
