@@ -75,11 +75,16 @@ def check_vectors(name: str, vectors: Tensor) -> None:
 
 def check_nonnegative(name: str, values: Tensor, rounding: float = 0.0) -> None:
     """Require finite values of at least 0, or at most `rounding` below it."""
-    values = widened(fixed(values))
+    values = _signed(fixed(values))
     least, most = map(float, values.aminmax()) if values.numel() else (0, 0)
     if not -rounding <= least <= most < math.inf:
         check_finite(name, values)
         refuse(name, values, values < -rounding, "at least 0")
+
+
+def _signed(values: Tensor) -> Tensor:
+    """Torch cannot compare most unsigned dtypes."""
+    return values if values.dtype.is_signed else widened(values)
 
 
 def are_classes(labels: Tensor, count: int) -> bool:
@@ -101,7 +106,7 @@ def check_targets(
             rule = f"classes from 0 to {num_classes - 1} (num_classes={num_classes})"
             refuse(name, labels, (labels < 0) | (labels >= num_classes), rule)
     if bounds is not None:
-        targets = targets if targets.is_floating_point() else widened(targets)
+        targets = _signed(targets)
         outside = (targets < bounds[0]) | (targets > bounds[1])
         refuse(name, targets, outside, f"within bounds={tuple(bounds)}")
 

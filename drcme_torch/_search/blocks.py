@@ -70,7 +70,8 @@ def _lowest_bounds(request: Request, wanted: int, dtype: torch.dtype) -> tuple[T
 def _block_rows(request: Request) -> int:
     queries, width = request.points.shape
     if request.keys is None:
-        return BLOCK_NUMBERS // queries
+        is_copied = request.mask is not None or request.query_tags is not None
+        return BLOCK_NUMBERS // queries if is_copied else request.rows
     if callable(request.options.distance) or not request.keys.is_shared:
         return min(MOST_DIFFERENCES // width, BLOCK_NUMBERS) // queries
     return BLOCK_NUMBERS // max(queries, width)
