@@ -1,5 +1,6 @@
 """The gradient of scanned distances, at a cost that follows the rows found and not the bank."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,6 @@ class ScannedDistances(torch.autograd.Function):
             tensor.numpy(force=True) for tensor in ctx.saved_tensors
         )
         to_keys, given = ctx.needs_input_grad[1], grad.contiguous().numpy()
-        points = points.astype(np.float64, copy=False)
         by_points, by_keys = pulled(points, keys, ctx.metric, distances, indices, given, to_keys)
         return by_points, by_keys, None, None, None
 
@@ -48,8 +48,9 @@ def pulled(
 ) -> tuple[Tensor, Tensor | None]:
     """From the gradient in the distances to that in the points, and if asked, in the keys."""
     inputs = points, keys, metric, distances, indices, grad
-    by_points, work = np.zeros(points.shape), grad.size * points.shape[1] // 6
-    launch(_pull_points, len(points), *inputs, by_points, work=work)
+    by_points, work = np.empty_like(points), grad.size * points.shape[1] // 6
+    total = partial(np.empty, points.shape[1])
+    launch(_pull_points, len(points), *inputs, by_points, work=work, scratch=total)
     if not to_keys:
         return torch.from_numpy(by_points), None
     by_keys = np.zeros(keys.shape, keys.dtype)
@@ -68,13 +69,18 @@ def _pull_points(
     indices: ndarray,
     grad: ndarray,
     by_points: ndarray,
+    total: ndarray,
 ) -> None:
     for q in range(start, stop):
+        for c in range(len(total)):
+            total[c] = 0
         for j in range(indices.shape[1]):
             if 0 < distances[q, j] < FAR and grad[q, j] != 0:
                 key = keys[indices[q, j]]
                 factor = inverse_length(key, metric)
-                _add_pull(by_points[q], points[q], key, factor, metric, grad[q, j], distances[q, j])
+                _add_pull(total, points[q], key, factor, metric, grad[q, j], distances[q, j])
+        for c in range(len(total)):
+            by_points[q, c] = total[c]
 
 
 @kernel
