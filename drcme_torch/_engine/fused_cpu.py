@@ -29,7 +29,8 @@ def answered(
 ) -> tuple[Tensor, ndarray] | None:
     """The estimates, and the positions of the unusual queries. None if any query is not finite."""
     keys, classes = support.keys, options.num_classes
-    points = fixed(queries).numpy().astype(np.float64, "C")
+    given = fixed(queries).numpy()
+    points = given.astype(np.float64, "C")
     if keys is None or not math.isfinite(points.sum()):
         return None
     count, hidden = len(points), NO_EXCLUSIONS
@@ -48,7 +49,8 @@ def answered(
     result = torch.from_numpy(output)
     if wants_gradient:
         metric = METRICS.index(options.distance)
-        result = _Answered.apply(queries, keys, (result, points, slots, metric, inputs, slopes))
+        state = result, given.copy(), slots, metric, inputs, slopes
+        result = _Answered.apply(queries, keys, state)
     return result, unusual.nonzero()[0]
 
 

@@ -73,7 +73,8 @@ def minimise(
     for number in range(start, stop):
         group = group_at(rows, number)
         n = load_weights(lo[group], hi[group], rows[LO], rows[HI])
-        load_values(radii[group], rows[HI], n, rows[RADIUS])
+        # With a step they have the targets' strided type, so that one compilation serves both.
+        load_values(radii[group, ::1], rows[HI], n, rows[RADIUS, ::1])
         for c in range(targets.shape[2]):
             load_values(targets[group, :, c], rows[HI], n, vectors[TARGET, :, c])
         units = _normalise(n, block, space)
