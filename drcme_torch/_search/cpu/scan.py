@@ -222,7 +222,8 @@ def _sweep(inputs: _Inputs, plan: _Visit, space: Space) -> None:
     panels, limits, query_norms, active, tile, norms, factors, rows, marks = space[:9]
     squares, found, cutoffs = space.squares, space.found, space.cutoffs
     wanted, size = squares.shape[1] - SLOTS, len(cell) or len(keys)
-    scale = load_queries(points, keys, metric, queries, count, cell, space)
+    is_bounded = count > UNBOUNDED_QUERIES
+    scale = load_queries(points, keys, metric, queries, count, cell, space) if is_bounded else 1.0
 
     tiles = (size + TILE - 1) // TILE
     stride = scattering_stride(tiles)
@@ -232,7 +233,7 @@ def _sweep(inputs: _Inputs, plan: _Visit, space: Space) -> None:
         for i in range(TILE):
             now, then = min(top + i, size - 1), min(upcoming + i, size - 1)
             rows[0, i], rows[1, i] = (cell[now], cell[then]) if len(cell) else (now, then)
-        if count <= UNBOUNDED_QUERIES:
+        if not is_bounded:
             for i in range(height):
                 row = rows[0, i]
                 prefetch(keys[rows[1, i]])
