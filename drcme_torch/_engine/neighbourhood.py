@@ -128,11 +128,11 @@ class Neighbourhood(Edges):
     @cached_property
     def stranded(self) -> Tensor | None:
         """The queries that have no row in reach and use the nearest, or None if there are none."""
-        fixed, named = self.options.gamma is not None, self.options.distance in METRICS
+        is_given, named = self.options.gamma is not None, self.options.distance in METRICS
         # The limit on keys and queries keeps the named distances in range.
-        if not named and (self.nearest if fixed else self.gamma).max().item() >= FAR / 2:
+        if not named and (self.nearest if is_given else self.gamma).max().item() >= FAR / 2:
             raise ValueError(f"queries and keys must be less than {FAR / 2:g} apart: rescale them")
-        if not fixed:
+        if not is_given:
             return None
         stranded = self.nearest > self.reach
         if not stranded.any():

@@ -187,7 +187,7 @@ def count_below(typing: Any, values: Any, size: Any, limit: Any) -> Any:
     """How many of the first `size` float64 values, rounded up to whole vectors, are below."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(values)(context, builder, arguments[0]).data
+        data = arrays_of(context, builder, signature, arguments, 1)[0].data
         limit = broadcast(builder, arguments[2], SLOTS)
         count = cgutils.alloca_once_value(builder, INDEX(0))
         with cgutils.for_range_slice(builder, INDEX(0), arguments[1], INDEX(SLOTS)) as (slot, _):
