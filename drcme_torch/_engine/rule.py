@@ -12,7 +12,7 @@ from numba.extending import overload, register_jitable
 from torch import Tensor
 
 from .._inputs.options import RHO_UNITS, Number, Options
-from .._runtime.compiling import inlined
+from .._runtime.compiling import inlined_formula
 from .._runtime.elementwise import Value, at_least, fixed, indicator, minimum, power, relu, where
 
 # Distances that differ by float64 rounding alone are tied.
@@ -139,7 +139,7 @@ def edge_at(distance: Value, rule: Rule) -> Value:
     return with_ties(fixed(distance), rule.slack)
 
 
-@inlined
+@inlined_formula
 def weights_of(
     distance: Value, nearest: Value, gamma: Value, rho: Value, edge: Value, rule: Rule
 ) -> tuple[Value, Value]:
@@ -153,7 +153,7 @@ def weights_of(
     return power(relu(inside - margin), rule.decay), power(relu(inside), rule.decay)
 
 
-@inlined
+@inlined_formula
 def soft_depths(distance: Value, gamma: Value, rho: Value, smoothing: Value) -> tuple[Value, Value]:
     """How many smoothing widths a row lies inside gamma - rho, and inside gamma + rho."""
     inside, margin = (gamma - distance) / smoothing, rho / smoothing

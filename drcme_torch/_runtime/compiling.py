@@ -48,8 +48,11 @@ def kernel(function: Callable[..., Any], flags: frozenset[str] = _FLAGS) -> Any:
 def compiled(
     function: Callable[..., Any], flags: frozenset[str] = _FLAGS, forceinline: bool = False
 ) -> Any:
-    """A function that only kernels call, which compiles in half the time."""
-    return register_jitable(forceinline=forceinline, **_options(flags))(function)
+    """A function for kernels alone. It has no entry from Python, which would double its cost.
+
+    Unlike one that is `@register_jitable`, it is compiled once for callers of all kinds.
+    """
+    return numba.njit(no_cpython_wrapper=True, forceinline=forceinline, **_options(flags))(function)
 
 
 # For comparisons that must notice NaN.
@@ -60,3 +63,5 @@ kernel_in_order = functools.partial(kernel, flags=_FLAGS - {"reassoc"})
 compiled_in_order = functools.partial(compiled, flags=_FLAGS - {"reassoc"})
 # For a short function whose call would cost as much as its work.
 inlined = functools.partial(compiled, forceinline=True)
+# The same, for one that also runs on tensors.
+inlined_formula = register_jitable(forceinline=True, **_options(_FLAGS))

@@ -98,7 +98,7 @@ def _power(a, exponent) -> Any:  # type: ignore[no-untyped-def]
         if exponent == 2
         else a
         if exponent == 1
-        else (a * a) ** 2
+        else (a * a) * (a * a)
         if exponent == 4
         else a**exponent
     )

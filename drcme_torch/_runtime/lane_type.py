@@ -60,6 +60,11 @@ for _wide in (Lanes, Mask):
         lower_cast(_kind, _wide)(_repeated)
 
 
+def keep_rolled(builder: Any) -> None:
+    """Loops over lanes are already wide, so unrolling this function's would only slow LLVM."""
+    builder.function.attributes.add("optsize")
+
+
 def _define(function: Any, operand: Wide, result: Wide, arity: int, emit: Callable) -> None:
     """Teach Numba `function` of operands of which at least one is wide."""
 
@@ -67,6 +72,7 @@ def _define(function: Any, operand: Wide, result: Wide, arity: int, emit: Callab
         return result if operand in kinds and all(_fits(k, operand) for k in kinds) else None
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        keep_rolled(builder)
         pairs = zip(values, signature.args, strict=True)
         return emit(builder, *(context.cast(builder, v, kind, operand) for v, kind in pairs))
 

@@ -14,14 +14,14 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 from numpy import ndarray
 from torch import Tensor
 
-from .compiling import compiled
+from .compiling import compiled, inlined
 from .elementwise import Value
 from .kernels import launch
-from .lane_type import FLOATS, LANES, MASK, WIDTH, Wide
+from .lane_type import FLOATS, LANES, MASK, WIDTH, Wide, keep_rolled
 
 # Up to this many numbers a query, a group may have room for more queries than there are.
 SPARE_ROOM = 2**17
@@ -109,7 +109,7 @@ def width_of(typing: Any, space: Any) -> Any:
     return types.intp(space), lambda context, *_: context.get_constant(types.intp, width)
 
 
-@register_jitable
+@inlined
 def group_at(space: ndarray, number: int) -> slice:
     """The queries of the group with this number, given an opened workspace."""
     return slice(number * width_of(space), (number + 1) * width_of(space))
@@ -118,19 +118,15 @@ def group_at(space: ndarray, number: int) -> slice:
 @compiled
 def load(block: ndarray, count: int, values: ndarray) -> None:
     """Fill `values` from the first columns of a group's (G, M). A short one repeats its last."""
-    for lane in range(width_of(values)):
-        own, given = in_lane(values, lane), block[min(lane, len(block) - 1)]
-        for i in range(count):
-            own[i] = given[i]
+    for i in range(count):
+        values[i] = gathered(values, block[:, i])
 
 
 @compiled
 def store(values: ndarray, count: int, block: ndarray) -> None:
     """The reverse of `load`."""
-    for lane in range(len(block)):
-        own, wanted = in_lane(values, lane), block[lane]
-        for i in range(count):
-            wanted[i] = own[i]
+    for i in range(count):
+        scatter(values[i], block[:, i])
 
 
 @intrinsic
@@ -141,6 +137,7 @@ def gathered(typing: Any, space: Any, column: Any) -> Any:
         array, packed = context.make_array(column)(context, builder, values[1]), FLOATS(None)
         if space.dtype != LANES:
             return builder.load(array.data)
+        keep_rolled(builder)
         count, stride = (builder.extract_value(t, 0) for t in (array.shape, array.strides))
         last = builder.sub(count, count.type(1))
         for lane in map(count.type, range(WIDTH)):
@@ -157,10 +154,15 @@ def lane_of(typing: Any, value: Any, lane: Any) -> Any:
     """One query's number, or its entry of a mask."""
     if not isinstance(value, Wide):
         return value(value, lane), _unchanged
-    return value.plain(value, lane), lambda context, builder, _, v: builder.extract_element(*v)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        keep_rolled(builder)
+        return builder.extract_element(*values)
+
+    return value.plain(value, lane), generate
 
 
-@register_jitable
+@inlined
 def scatter(value: Value, column: ndarray) -> None:
     """Write a group's numbers."""
     for lane in range(len(column)):

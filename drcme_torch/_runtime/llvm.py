@@ -1,6 +1,7 @@
 """What the intrinsics of the search and of the lanes share, for writing LLVM code."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -11,6 +12,19 @@ def arrays_of(context: Any, builder: Any, signature: Any, arguments: Any, count:
     """The first `count` arguments of an intrinsic, which are arrays."""
     pairs = zip(signature.args[:count], arguments, strict=False)
     return [context.make_array(kind)(context, builder, value) for kind, value in pairs]
+
+
+@contextmanager
+def short_loop(builder: Any, stop: Any, step: int) -> Iterator[Any]:
+    """A loop from 0 that LLVM does not unroll, which would gain nothing and slow the compiler."""
+    with cgutils.for_range_slice(builder, stop.type(0), stop, stop.type(step)) as (index, _):
+        yield index
+        last = builder.block
+    module = builder.module
+    hint = module.add_metadata(["llvm.loop.unroll.disable"])
+    identity = ir.MDValue(module, [], name=str(len(module.metadata)))
+    identity.operands = identity, hint
+    last.terminator.set_metadata("llvm.loop", identity)
 
 
 def broadcast(builder: Any, value: Any, lanes: int) -> Any:

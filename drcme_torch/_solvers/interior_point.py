@@ -22,7 +22,7 @@ from .adversary import admit, load_values, load_weights
 
 # On a least risk of 1/4 to 1. The first is aimed at; an answer above the second is refused.
 AIMED_GAP, ACCEPTED_GAP = 1e-13, 1e-9
-MAX_STEPS = 100
+FIRST_AIM = 0.3
 SMOOTHING = 0.1  # As a share of the gap.
 
 # The rows of the workspace that hold a number for each row of the problem. `taken` and `spared`
@@ -54,7 +54,8 @@ def minimise(
     lo: ndarray,
     hi: ndarray,
     block: int,
-    max_steps: int,
+    caution: float,
+    steps: int,
     estimates: ndarray,
     states: ndarray,
     leans: ndarray,
@@ -63,28 +64,72 @@ def minimise(
     all_vectors: ndarray,
     all_systems: ndarray,
 ) -> None:
-    """Fill these groups' estimates and leans, and for the gradient the method's last state.
+    """Follow the central path from the centre, and report each query as it arrives.
 
-    `states` holds each row's (weight, share, damping), and `summaries` each query's
-    (gap, scale, nu for the given lo and hi, softness of log nu). The gaps must start at 1.
+    That fills its estimate and leans, and for the gradient the method's last state: `states` holds
+    each row's (weight, share, damping), and `summaries` each query's (gap, scale, nu for the given
+    lo and hi, softness of log nu). A query whose gap is already accepted is left as it is.
     """
     rows, vectors = opened(all_rows[start]), opened(all_vectors[start])
-    space = rows, vectors, opened(all_systems[start])
+    space, m = (rows, vectors, opened(all_systems[start])), targets.shape[2]
     for number in range(start, stop):
         group = group_at(rows, number)
+        pending = ~(gathered(rows, summaries[group, 0]) <= ACCEPTED_GAP)
+        if not any_of(pending):
+            continue
         n = load_weights(lo[group], hi[group], rows[LO], rows[HI])
         # With a step they have the targets' strided type, so that one compilation serves both.
         load_values(radii[group, ::1], rows[HI], n, rows[RADIUS, ::1])
-        for c in range(targets.shape[2]):
+        for c in range(m):
             load_values(targets[group, :, c], rows[HI], n, vectors[TARGET, :, c])
-        units = _normalise(n, block, space)
-        results = estimates[group], states[:, group], leans[group], summaries[group]
-        # Long steps almost always arrive; short ones are the slow and sure way.
-        for caution in (0.0, 0.3, 0.6, 0.8):
-            pending = ~(gathered(rows, summaries[group, 0]) <= ACCEPTED_GAP)
-            if any_of(pending):
-                steps = int(max_steps / (1 - caution) ** 2)
-                _follow_path(n, block, caution, steps, pending, space, units, results)
+        units, aim = _normalise(n, block, space), FIRST_AIM + zero_like(rows[LO, 0])
+        smoothing = SMOOTHING * aim
+        _evaluate(n, block, smoothing, space)
+        pairs, level, nu, slack = _start(n, block, space)
+
+        size, shrink, moved, last_steps, landed = 1.0, 0.1, 1.0, 0.0, pending & False
+        for _ in range(steps):
+            products = nu * slack
+            for i in range(n):
+                products += rows[TAKEN, i] * rows[UNDER, i] + rows[SPARED, i] * rows[OVER, i]
+            gap = _certify(n, block, space)
+            last_steps += where((products < AIMED_GAP) & (smoothing < AIMED_GAP), 1.0, 0.0)
+            # The gap is quadratic in beta's error, so beta itself must have come to rest too.
+            rests = (moved < 1e-20) | (last_steps > 8)
+            arrived = rests & (gap < AIMED_GAP * last_steps * last_steps)
+            done, landed = pending & (arrived if caution else landed), arrived
+            if any_of(done):
+                results = estimates[group], states[:, group], leans[group], summaries[group]
+                _report(n, done, gap, nu, level, space, units, results)
+                pending &= ~done
+                if not any_of(pending):
+                    break
+
+            shrink = where(size < 0.5, 0.5, where(size < 0.9, 0.1, max(shrink / 3, 0.003)))
+            shrink = max(shrink, caution)
+            lag = (0.1 + caution) * (gap - products - 100 * AIMED_GAP)
+            aim = max(max(shrink * max(products, smoothing), min(aim, lag)), AIMED_GAP / 10)
+            # Where a row ties with the level at a bound of its weight, the path nears the minimum
+            # only as the root of the products. A last step, aimed as far below 0, lands on it.
+            product = where(arrived, -products, aim) / pairs
+            d_smoothing = SMOOTHING * aim - smoothing
+            drift = smoothing * d_smoothing
+            d_nu = _newton(n, block, level, nu, slack, product, drift, space)
+            d_slack = where(slack > 0, (product - slack * (nu + d_nu)) / nu, 0.0)
+            stride = max(_row_steps(n, nu, d_nu, level, product, space), -d_nu / nu)
+            stride = max(stride, where(slack > 0, -d_slack / slack, 0.0))
+            size = where(arrived, 1.0, min((0.999 - caution / 2) / max(stride, 1e-3), 1 - caution))
+            size = where(pending, size, 0.0)
+
+            _turn(n, block, size, drift, space)
+            moved = _advance(n, size, space)
+            nu, slack = nu + size * d_nu, slack + size * d_slack
+            # Every row's loss also gains `moved`, beyond first order.
+            level, smoothing = (
+                level + size * space[2][STEP, m] + moved,
+                smoothing + size * d_smoothing,
+            )
+            _evaluate(n, block, smoothing, space)
 
 
 @compiled
@@ -151,79 +196,18 @@ def _evaluate(n: int, block: int, smoothing: Value, space: Space) -> None:
 
 
 @compiled
-def _follow_path(
-    n: int,
-    block: int,
-    caution: float,
-    steps: int,
-    pending: Value,
-    space: Space,
-    units: tuple[Value, Value],
-    results: tuple[ndarray, ...],
-) -> None:
-    """Run from the centre, and report each pending query as it arrives."""
+def _advance(n: int, size: Value, space: Space) -> Value:
+    """Take this much of the step in beta and the rows' own variables; the square of beta's move."""
     rows, vectors, system = space
-    m, beta, step = vectors.shape[2], system[BETA], system[STEP]
-    mandatory = zero_like(rows[LO, 0])
-    pairs = 1 + mandatory
-    for i in range(n):
-        pairs += where(rows[SPAN, i] > 0, 2.0, 0.0)
-        mandatory += rows[LO, i]
-    for c in range(m):
-        beta[c] = 0
-    aim = 0.3 + zero_like(pairs)
-    smoothing = SMOOTHING * aim
-    _evaluate(n, block, smoothing, space)
-    _, level, mass = admit(rows[LOSS], rows[LO], rows[HI], n)
-    # With no mandatory row the weights range over a simplex, and any fixed nu > 1 is exact.
-    nu = where(mandatory > 0, 1 / mass, 2.0)
-    slack = where(mandatory > 0, aim / pairs / nu, 0.0)
-    _start(n, block, level, nu, aim / pairs, space)
-
-    size, shrink, moved, last_steps, landed = 1.0, 0.1, 1.0, 0.0, pending & False
-    for _ in range(steps):
-        products = nu * slack
+    step, moved = system[STEP], 0.0
+    for c in range(vectors.shape[2]):
+        system[BETA, c] += size * step[c]
+        moved += size * step[c] * size * step[c]
+    for field in range(4):
         for i in range(n):
-            products += rows[TAKEN, i] * rows[UNDER, i] + rows[SPARED, i] * rows[OVER, i]
-        gap = _certify(n, block, space)
-        last_steps += where((products < AIMED_GAP) & (smoothing < AIMED_GAP), 1.0, 0.0)
-        # The gap is quadratic in beta's error, so beta itself must have come to rest too.
-        arrived = (gap < AIMED_GAP * last_steps * last_steps) & ((moved < 1e-20) | (last_steps > 8))
-        done, landed = pending & (arrived if caution else landed), arrived
-        if any_of(done):
-            _report(n, done, gap, nu, level, space, units, results)
-            pending &= ~done
-            if not any_of(pending):
-                return
-
-        shrink = where(size < 0.5, 0.5, where(size < 0.9, 0.1, max(shrink / 3, 0.003)))
-        shrink = max(shrink, caution)
-        lag = (0.1 + caution) * (gap - products - 100 * AIMED_GAP)
-        aim = max(max(shrink * max(products, smoothing), min(aim, lag)), AIMED_GAP / 10)
-        # Where a row ties with the level at a bound of its weight, the path nears the minimum
-        # only as the square root of the products. A last step, aimed as far below 0, lands on it.
-        product = where(arrived, -products, aim) / pairs
-        d_smoothing = SMOOTHING * aim - smoothing
-        drift = smoothing * d_smoothing
-        d_nu = _newton(n, block, level, nu, slack, product, drift, space)
-        d_slack = where(slack > 0, (product - slack * (nu + d_nu)) / nu, 0.0)
-        stride = max(_row_steps(n, nu, d_nu, level, product, space), -d_nu / nu)
-        stride = max(stride, where(slack > 0, -d_slack / slack, 0.0))
-        size = where(arrived, 1.0, min((0.999 - caution / 2) / max(stride, 1e-3), 1 - caution))
-        size = where(pending, size, 0.0)
-
-        _turn(n, block, size, drift, space)
-        nu, slack, level = nu + size * d_nu, slack + size * d_slack, level + size * step[m]
-        smoothing, moved = smoothing + size * d_smoothing, 0.0
-        for c in range(m):
-            beta[c] += size * step[c]
-            moved += size * step[c] * size * step[c]
-        level += moved  # What every row's loss gains beyond first order.
-        for field in range(4):
-            for i in range(n):
-                value = rows[OVER + field, i] + size * rows[D_OVER + field, i]
-                rows[OVER + field, i] = max(value, 0.0)
-        _evaluate(n, block, smoothing, space)
+            value = rows[OVER + field, i] + size * rows[D_OVER + field, i]
+            rows[OVER + field, i] = max(value, 0.0)
+    return moved
 
 
 @compiled
@@ -263,9 +247,19 @@ def _report(
 
 
 @compiled
-def _start(n: int, block: int, level: Value, nu: Value, product: Value, space: Space) -> None:
-    """Put each row's own variables on the central path."""
+def _start(n: int, block: int, space: Space) -> tuple[Value, Value, Value, Value]:
+    """Put each row's own variables on the central path.
+
+    The result is the number of complementary pairs, the level, nu and its slack.
+    """
     rows, vectors, _ = space
+    pairs, mandatory = 1.0, 0.0
+    for i in range(n):
+        pairs += where(rows[SPAN, i] > 0, 2.0, 0.0)
+        mandatory += rows[LO, i]
+    _, level, mass = admit(rows[LOSS], rows[LO], rows[HI], n)
+    # With no mandatory row the weights range over a simplex, and any fixed nu > 1 is exact.
+    nu, product = where(mandatory > 0, 1 / mass, 2.0), FIRST_AIM / pairs
     for i in range(n):
         is_free = rows[SPAN, i] > 0
         excess, soft = rows[LOSS, i] - level, product / (nu * rows[SPAN, i])
@@ -275,7 +269,9 @@ def _start(n: int, block: int, level: Value, nu: Value, product: Value, space: S
         for field, value in enumerate((over, under, product / under, product / over)):
             rows[OVER + field, i] = where(is_free, value, 0.0)
         for c in range(vectors.shape[2]):
-            vectors[LEAN, i, c] = vectors[OFFSET, i, c] * vectors[INVERSE, i, c // block]
+            unit = vectors[INVERSE, i, c if block == 1 else 0]
+            vectors[LEAN, i, c] = vectors[OFFSET, i, c] * unit
+    return pairs, level, nu, where(mandatory > 0, product / nu, 0.0)
 
 
 @compiled

@@ -10,6 +10,8 @@ from .._runtime.lanes import launch_groups
 from . import interior_point
 from .problem import Optimum, Problem
 
+# Long steps almost always arrive; short ones are the slow and sure way.
+CAUTIONS, MAX_STEPS = (0.0, 0.3, 0.6, 0.8), 100
 # The gradient holds a kink or a tie with the level by a spring this stiff, on a risk of 1. It
 # balances the spring's give against the rounding that its stiffness causes.
 STIFFNESS = 1e8
@@ -26,15 +28,18 @@ def minimise(problem: Problem, norm: float) -> Optimum:
     block = outputs if norm == 2 else 1
     estimate, summary = targets.new_empty(queries, outputs), targets.new_ones(queries, 4)
     states, leans = targets.new_zeros(3, queries, rows), torch.zeros_like(targets)
-    launch_groups(
-        interior_point.minimise,
-        *(*inputs, block, interior_point.MAX_STEPS, estimate, states, leans, summary),
-        spaces=interior_point.spaces_for(rows, outputs),
-        work=100 * targets.numel(),
-        wide=outputs <= MOST_OUTPUTS_IN_LANES,
-    )
-    gap = summary[:, 0].max().item()
-    if not gap <= interior_point.ACCEPTED_GAP:
+    for caution in CAUTIONS:
+        steps = int(MAX_STEPS / (1 - caution) ** 2)
+        launch_groups(
+            interior_point.minimise,
+            *(*inputs, block, caution, steps, estimate, states, leans, summary),
+            spaces=interior_point.spaces_for(rows, outputs),
+            work=100 * targets.numel(),
+            wide=outputs <= MOST_OUTPUTS_IN_LANES,
+        )
+        if (gap := summary[:, 0].max().item()) <= interior_point.ACCEPTED_GAP:
+            break
+    else:
         raise RuntimeError(
             f"the vector solver did not converge (relative gap {gap:.1e}): "
             "check the targets and weights for extreme values, or use backend='socp'"

@@ -5,7 +5,7 @@ import torch
 from cases import Case
 
 from drcme_torch import drcme
-from drcme_torch._solvers import interior_point, socp
+from drcme_torch._solvers import socp, vector
 
 
 @pytest.mark.parametrize("error", [0.5, torch.nan])
@@ -20,6 +20,6 @@ def test_the_closed_form_answers_a_query_that_the_cone_solver_missed(monkeypatch
 
 
 def test_a_vector_solve_that_does_not_converge_raises(monkeypatch):
-    monkeypatch.setattr(interior_point, "MAX_STEPS", 1)
+    monkeypatch.setattr(vector, "MAX_STEPS", 1)
     with pytest.raises(RuntimeError, match="did not converge"):
         drcme(*Case("ball").data, k=6, rho=0.3)

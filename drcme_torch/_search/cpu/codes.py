@@ -80,7 +80,7 @@ def encode(
         rounded = np.rint(exact)
         code[c] = np.int32(rounded)
         squares += rounded * rounded
-        errors += (exact - rounded) ** 2
+        errors += (exact - rounded) * (exact - rounded)
     scale = step / unit
     # The second term covers the float32 arithmetic of a distance, and the third that of a cosine.
     error = scale * (math.sqrt(errors) + math.sqrt(squares) * 2.0**-10)

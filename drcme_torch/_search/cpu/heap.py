@@ -8,13 +8,14 @@ from ..._runtime.compiling import compiled, inlined
 from .simd import SLOTS, count_below, shift_in
 
 FAR = 2.0**332  # The distance of padding: finite, so that it makes no NaN in a gradient.
+_EMPTY = FAR**2
 SHORT_LIST = 512  # Up to this length a sorted list is a faster heap than a binary one.
 
 
 @compiled
 def clear(squares: ndarray, rows: ndarray) -> None:
     for slot in range(len(squares)):
-        squares[slot], rows[slot] = FAR**2 if slot < len(squares) - SLOTS else -1.0, 0
+        squares[slot], rows[slot] = _EMPTY if slot < len(squares) - SLOTS else -1.0, 0
 
 
 @inlined
@@ -31,13 +32,13 @@ def offer(squares: ndarray, rows: ndarray, square: float, row: int) -> None:
 def offer_all(squares: ndarray, rows: ndarray, new: ndarray, new_rows: ndarray, count: int) -> None:
     """`offer` each of `count` rows. `new` must have SLOTS entries to spare."""
     wanted, spare = len(squares) - SLOTS, len(squares) - 1
-    if count > 4 * (wanted + SLOTS) or wanted > SHORT_LIST or squares[wanted - 1] < FAR**2:
+    if count > 4 * (wanted + SLOTS) or wanted > SHORT_LIST or squares[wanted - 1] < _EMPTY:
         for i in range(count):
             offer(squares, rows, new[i], new_rows[i])
         return
     # In an empty list, a row's place is the number of nearer ones, or the next that ties left free.
     for i in range(count, count + SLOTS):
-        new[i] = FAR**2
+        new[i] = _EMPTY
     for i in range(count):
         slot = wanted - 1 - count_below(new, count, new[i])
         # A row that is not kept goes to the last spare entry, which saves an unpredictable branch.
@@ -54,7 +55,7 @@ def _sink(squares: ndarray, rows: ndarray, size: int, square: float, row: int) -
     slot = 0
     while 2 * slot + 1 < size:
         left = 2 * slot + 1
-        child = left + int(squares[min(left + 1, size - 1)] > squares[left])
+        child = left + (squares[min(left + 1, size - 1)] > squares[left])
         if squares[child] <= square:
             break
         squares[slot], rows[slot] = squares[child], rows[child]

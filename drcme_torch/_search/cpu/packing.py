@@ -56,11 +56,14 @@ def new_space(block: int, width: int, wanted: int, dtype: Any) -> Space:
 
 @inlined
 def inverse_length(key: ndarray, metric: int) -> float:
-    if metric != COSINE:
-        return 1.0
+    return _inverse_norm(key) if metric == COSINE else 1.0
+
+
+@compiled
+def _inverse_norm(key: ndarray) -> float:
     total = 0.0
     for c in range(len(key)):
-        total += np.float64(key[c]) ** 2
+        total += np.float64(key[c]) * key[c]
     return 1 / math.sqrt(total) if total > 0 else 0.0
 
 
@@ -126,6 +129,7 @@ def load_queries(
             extent = max(extent, abs(point[c] - centre[c]))
     scale = float(np.float32(1 / min(extent, 1e37)))
 
+    factor = np.float32(1 if metric == MANHATTAN else -2)
     for lane in range(len(space.limits)):
         space.limits[lane] = -3e38
     for lane in range(count):
@@ -133,7 +137,7 @@ def load_queries(
         for c in range(len(centre)):
             entries[c] = (points[queries[j], c] - centre[c]) * scale
         for c in range(len(centre)):
-            panel[c, lane % PANEL] = entries[c] if metric == MANHATTAN else -2 * entries[c]
+            panel[c, lane % PANEL] = entries[c] * factor
         space.query_norms[lane] = norm = _own_term(entries, metric)
         space.limits[lane] = limit_for(space.squares[j, 0], scale, norm, metric)
     return scale

@@ -26,7 +26,7 @@ from .packing import (
     load_queries,
     new_space,
 )
-from .simd import LANES, ROWS, SLOTS, VECTORS, lowest_bit, mark_close, prefetch, summed_differences
+from .simd import LANES, ROWS, VECTORS, lowest_bit, mark_close, prefetch, summed_differences
 
 BLOCK = 256  # Queries that share one pass over the keys.
 UNBOUNDED_QUERIES = 2  # For so few, a bound costs more than the distance itself.
@@ -57,17 +57,6 @@ class _Inputs(NamedTuple):
     keys: ndarray
     metric: int
     exclusions: Exclusions
-
-
-class _Visit(NamedTuple):
-    """One of the `parts` of a cell's rows, or of all rows, for a block's active queries."""
-
-    queries: ndarray
-    count_active: int
-    cell: ndarray
-    part: int
-    parts: int
-    guess: bool
 
 
 NO_EXCLUSIONS, NO_CELLS = Exclusions(), Cells()
@@ -143,7 +132,7 @@ def allows(exclusions: Exclusions, q: int, row: int) -> bool:
 @compiled
 def scattering_stride(count: int) -> int:
     """A step that scatters the visits to this many places, or sorted keys would all be kept."""
-    stride = int(0.618 * count) + 1
+    stride = 618 * count // 1000 + 1
     while math.gcd(stride, count) > 1:
         stride += 1
     return stride
@@ -152,7 +141,8 @@ def scattering_stride(count: int) -> int:
 @inlined
 def square_between(point: ndarray, key: ndarray, factor: float, metric: int) -> float:
     if metric == MANHATTAN:
-        return summed_differences(point, key, 1.0, True) ** 2
+        distance = summed_differences(point, key, 1.0, True)
+        return distance * distance
     return summed_differences(point, key, factor, False)
 
 
@@ -174,6 +164,8 @@ def _scan(
 ) -> None:
     parts, wanted = distances.shape[1], distances.shape[2]
     inputs = _Inputs(points, keys, metric, exclusions)
+    # For more rows, mending a wrong guess might cost more than the guess saves.
+    may_guess = wanted <= heap.SHORT_LIST and 4 * wanted <= len(keys) < 100 * wanted
     for task in range(start, stop):
         part, queries = task % parts, order[task // parts * block :][:block]
         for j in range(len(queries)):
@@ -184,25 +176,47 @@ def _scan(
         if len(homes) and not len(cells.radii):
             visits = range(homes[queries[0]], homes[queries[-1]] + 1)
         for visit in visits:
-            rows, count = cells.rows, 0
-            for j, q in enumerate(queries):
-                if len(rows):
-                    due = _is_due(points[q], homes[q], space.squares[j, 0], cells, visit)
-                else:
-                    due = visit == 0 or space.cutoffs[j] < space.squares[j, 0]
-                    if due and visit:
-                        heap.clear(space.squares[j], space.found[j])
-                space.active[count], space.cutoffs[j] = j, space.squares[j, 0]
-                count += due
-            if len(rows):
-                cell = visit % (len(cells.starts) - 1)
-                rows = rows[cells.starts[cell] : cells.starts[cell + 1]]
-            guess = not visit and not len(rows) and wanted <= min(heap.SHORT_LIST, len(keys) // 4)
-            guess = guess and len(keys) < 100 * wanted  # Beyond, mending might cost more.
-            if count:
-                _sweep(inputs, _Visit(queries, count, rows, part, parts, guess), space)
-        for j, q in enumerate(queries):
+            count, cell = _activate(points, queries, homes, cells, visit, space)
+            size, is_bounded, scale = len(cell) or len(keys), count > UNBOUNDED_QUERIES, 1.0
+            if is_bounded:
+                scale = load_queries(points, keys, metric, queries, count, cell, space)
+            tiles, guesses = (size + TILE - 1) // TILE, may_guess and not (visit or len(cell))
+            stride = scattering_stride(tiles)
+            for turn in range(part, tiles if count else 0, parts):
+                top, upcoming = turn * stride % tiles * TILE, (turn + parts) * stride % tiles * TILE
+                height = _list_rows(cell, size, top, upcoming, space.rows)
+                if not is_bounded:
+                    _offer_every_row(inputs, queries, count, height, space)
+                    continue
+                # About this many of the final heap are among the rows so far, and rarely many more.
+                expected = wanted * (turn + 1) / tiles
+                slot = max(0, wanted - math.floor(expected + 3 * math.sqrt(expected) + 3)) * guesses
+                load_keys(keys, metric, height, scale, space)
+                _offer_close_rows(inputs, queries, count, height, scale, slot, space)
+        for j in range(len(queries)):
+            q = queries[j]
             heap.unload(space.squares[j], space.found[j], distances[q, part], indices[q, part])
+
+
+@compiled
+def _activate(
+    points: ndarray, queries: ndarray, homes: ndarray, cells: Cells, visit: int, space: Space
+) -> tuple[int, ndarray]:
+    """List the queries that this visit serves; their number, and its cell's rows if it has one."""
+    rows, count = cells.rows, 0
+    for j in range(len(queries)):
+        if len(rows):
+            due = _is_due(points[queries[j]], homes[queries[j]], space.squares[j, 0], cells, visit)
+        else:
+            due = visit == 0 or space.cutoffs[j] < space.squares[j, 0]
+            if due and visit:
+                heap.clear(space.squares[j], space.found[j])
+        space.active[count], space.cutoffs[j] = j, space.squares[j, 0]
+        count += due
+    if len(rows):
+        cell = visit % (len(cells.starts) - 1)
+        rows = rows[cells.starts[cell] : cells.starts[cell + 1]]
+    return count, rows
 
 
 @compiled
@@ -211,69 +225,74 @@ def _is_due(point: ndarray, home: int, worst: float, cells: Cells, visit: int) -
     if cell < 0 or cell == home or not len(cells.radii):
         return visit == home
     reach = (math.sqrt(worst) + cells.radii[cell]) * (1 + 1e-9)
-    return square_between(point, cells.centres[cell], 1.0, EUCLIDEAN) <= reach * reach
+    return summed_differences(point, cells.centres[cell], 1.0, False) <= reach * reach
+
+
+@compiled
+def _list_rows(cell: ndarray, size: int, top: int, upcoming: int, rows: ndarray) -> int:
+    """The rows of this tile and of the next one, which are fetched ahead; this one's height."""
+    for i in range(TILE):
+        now, then = min(top + i, size - 1), min(upcoming + i, size - 1)
+        rows[0, i], rows[1, i] = (cell[now], cell[then]) if len(cell) else (now, then)
+    return min(TILE, size - top)
+
+
+@compiled
+def _offer_every_row(
+    inputs: _Inputs, queries: ndarray, count: int, height: int, space: Space
+) -> None:
+    (points, keys, metric, exclusions), squares = inputs, space.squares
+    for i in range(height):
+        row = space.rows[0, i]
+        prefetch(keys[space.rows[1, i]])
+        factor = inverse_length(keys[row], metric)
+        for lane in range(count):
+            j = space.active[lane]
+            square = square_between(points[queries[j]], keys[row], factor, metric)
+            if square < squares[j, 0] and allows(exclusions, queries[j], row):
+                heap.offer(squares[j], space.found[j], square, row)
 
 
 @compiled_with_nan
-def _sweep(inputs: _Inputs, plan: _Visit, space: Space) -> None:
-    """Offer this thread's part of a cell's rows, or of all rows, to the active queries."""
+def _offer_close_rows(
+    inputs: _Inputs,
+    queries: ndarray,
+    count: int,
+    height: int,
+    scale: float,
+    cutoff_slot: int,
+    space: Space,
+) -> None:
+    """Offer each active query the tile's rows whose bound is within its limit."""
     points, keys, metric, exclusions = inputs
-    queries, count, cell, part, parts, guess = plan
     panels, limits, query_norms, active, tile, norms, factors, rows, marks = space[:9]
     squares, found, cutoffs = space.squares, space.found, space.cutoffs
-    wanted, size = squares.shape[1] - SLOTS, len(cell) or len(keys)
-    is_bounded = count > UNBOUNDED_QUERIES
-    scale = load_queries(points, keys, metric, queries, count, cell, space) if is_bounded else 1.0
-
-    tiles = (size + TILE - 1) // TILE
-    stride = scattering_stride(tiles)
-    for visit in range(part, tiles, parts):
-        top, upcoming = visit * stride % tiles * TILE, (visit + parts) * stride % tiles * TILE
-        height = min(TILE, size - top)
-        for i in range(TILE):
-            now, then = min(top + i, size - 1), min(upcoming + i, size - 1)
-            rows[0, i], rows[1, i] = (cell[now], cell[then]) if len(cell) else (now, then)
-        if not is_bounded:
-            for i in range(height):
-                row = rows[0, i]
-                prefetch(keys[rows[1, i]])
-                factor = inverse_length(keys[row], metric)
-                for j in active[:count]:
-                    square = square_between(points[queries[j]], keys[row], factor, metric)
-                    if square < squares[j, 0] and allows(exclusions, queries[j], row):
-                        heap.offer(squares[j], found[j], square, row)
-            continue
-        load_keys(keys, metric, height, scale, space)
-        # Of the final heap, about this many are among the rows so far, and rarely many more.
-        expected = wanted * (visit + 1) / tiles
-        cutoff_slot = max(0, wanted - int(expected + 3 * math.sqrt(expected) + 3)) if guess else 0
-        for left in range(0, count, PANEL):
-            panel, limit = panels[left // PANEL], limits[left:]
-            for first in range(0, height, ROWS):
-                if left == 0:
-                    for i in range(first, first + ROWS):
-                        prefetch(keys[rows[1, i]])
-                some, own = tile[first:], norms[first:]
-                if metric == MANHATTAN and count - left <= LANES:
-                    close = mark_close(panel, limit, some, own, marks, 1, True)
-                elif metric == MANHATTAN:
-                    close = mark_close(panel, limit, some, own, marks, VECTORS, True)
-                elif count - left <= LANES:
-                    close = mark_close(panel, limit, some, own, marks, 1, False)
-                elif count - left <= PANEL // 2:
-                    close = mark_close(panel, limit, some, own, marks, 2, False)
-                else:
-                    close = mark_close(panel, limit, some, own, marks, VECTORS, False)
-                for i in range(first, min(first + ROWS, height) if close else first):
-                    bits, row = marks[i - first], rows[0, i]
-                    while bits and left + lowest_bit(bits) < count:
-                        lane = left + lowest_bit(bits)
-                        bits &= bits - 1
-                        j = active[lane]
-                        q = queries[j]
-                        if not allows(exclusions, q, row):
-                            continue
-                        square = square_between(points[q], keys[row], factors[i], metric)
-                        heap.offer(squares[j], found[j], square, row)
-                        cutoffs[j] = min(cutoffs[j], squares[j, cutoff_slot])
-                        limits[lane] = limit_for(cutoffs[j], scale, query_norms[lane], metric)
+    for left in range(0, count, PANEL):
+        panel, limit = panels[left // PANEL], limits[left:]
+        for first in range(0, height, ROWS):
+            if left == 0:
+                for i in range(first, first + ROWS):
+                    prefetch(keys[rows[1, i]])
+            some, own = tile[first:], norms[first:]
+            if metric == MANHATTAN and count - left <= LANES:
+                close = mark_close(panel, limit, some, own, marks, 1, True)
+            elif metric == MANHATTAN:
+                close = mark_close(panel, limit, some, own, marks, VECTORS, True)
+            elif count - left <= LANES:
+                close = mark_close(panel, limit, some, own, marks, 1, False)
+            elif count - left <= PANEL // 2:
+                close = mark_close(panel, limit, some, own, marks, 2, False)
+            else:
+                close = mark_close(panel, limit, some, own, marks, VECTORS, False)
+            for i in range(first, min(first + ROWS, height) if close else first):
+                bits, row = marks[i - first], rows[0, i]
+                while bits and left + lowest_bit(bits) < count:
+                    lane = left + lowest_bit(bits)
+                    bits &= bits - 1
+                    j = active[lane]
+                    if not allows(exclusions, queries[j], row):
+                        continue
+                    square = square_between(points[queries[j]], keys[row], factors[i], metric)
+                    heap.offer(squares[j], found[j], square, row)
+                    cutoffs[j] = min(cutoffs[j], squares[j, cutoff_slot])
+                    limits[lane] = limit_for(cutoffs[j], scale, query_norms[lane], metric)

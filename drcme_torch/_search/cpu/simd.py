@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..._runtime.compiling import HAS_AVX512
-from ..._runtime.llvm import arrays_of, broadcast, call, halves
+from ..._runtime.llvm import arrays_of, broadcast, call, halves, short_loop
 
 LANES, SLOTS = 16, 8  # The float32 and the float64 numbers in a vector.
 # ROWS x VECTORS sums fill three quarters of the vector registers.
@@ -131,7 +131,7 @@ def summed_differences(typing: Any, point: Any, key: Any, factor: Any, absolute:
             builder.store(total, sums)
 
         whole = builder.and_(width, INDEX(-LANES))
-        with cgutils.for_range_slice(builder, INDEX(0), whole, INDEX(LANES)) as (first, _):
+        with short_loop(builder, whole, LANES) as first:
             add(first, ir.VectorType(ir.IntType(1), LANES)([1] * LANES))
         with builder.if_then(builder.icmp_signed("<", whole, width)):
             add(whole, below(builder, lanes_from(builder, whole), width))
@@ -167,7 +167,7 @@ def shift_in(typing: Any, squares: Any, rows: Any, size: Any, square: Any, row: 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         columns = arrays_of(context, builder, signature, arguments, 2)
         new = [broadcast(builder, value, SLOTS) for value in arguments[3:]]
-        with cgutils.for_range_slice(builder, INDEX(0), arguments[2], INDEX(SLOTS)) as (slot, _):
+        with short_loop(builder, arguments[2], SLOTS) as slot:
             masks = None
             for column, value in zip(columns, new, strict=True):
                 here, after = (
@@ -190,7 +190,7 @@ def count_below(typing: Any, values: Any, size: Any, limit: Any) -> Any:
         data = arrays_of(context, builder, signature, arguments, 1)[0].data
         limit = broadcast(builder, arguments[2], SLOTS)
         count = cgutils.alloca_once_value(builder, INDEX(0))
-        with cgutils.for_range_slice(builder, INDEX(0), arguments[1], INDEX(SLOTS)) as (slot, _):
+        with short_loop(builder, arguments[1], SLOTS) as slot:
             place = builder.bitcast(builder.gep(data, [slot]), limit.type.as_pointer())
             is_below = builder.fcmp_ordered("<", builder.load(place, align=8), limit)
             builder.store(builder.add(builder.load(count), lanes_set(builder, is_below)), count)
@@ -207,7 +207,7 @@ def prefetch(typing: Any, row: Any) -> Any:
         (array,) = arrays_of(context, builder, signature, arguments, 1)
         start = builder.bitcast(array.data, cgutils.voidptr_t)
         size = builder.mul(array.nitems, array.itemsize)
-        with cgutils.for_range_slice(builder, INDEX(0), size, INDEX(CACHE_LINE)) as (offset, _):
+        with short_loop(builder, size, CACHE_LINE) as offset:
             fetch_line(builder, builder.gep(start, [offset]))
 
     return types.void(row), generate
