@@ -8,7 +8,7 @@ from torch import Tensor
 from .._inputs.layout import check_enough_rows, laid_out
 from .._inputs.options import Options
 from .._inputs.request import Support
-from . import fused
+from . import fused, fused_found
 from .readouts import Estimate, Readout
 from .shards import pooled
 from .widening import widen
@@ -38,7 +38,8 @@ def _general(queries: Tensor, support: Support, options: Options, read: Readout)
         check_enough_rows(request)
     request = read.prepared(request)
     if len(request):
-        columns = widen(request, read, read.rows_wanted(request), read.search)
+        shortcut = fused_found.shortcut_for(request, options) if type(read) is Estimate else None
+        columns = widen(request, read, read.rows_wanted(request), read.search, shortcut=shortcut)
     else:  # Made from the queries, so that a backward pass can run.
         columns = [request.points.view(0, *shape) for shape in read.shapes(request)]
     dtype = read.dtype(request)

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._inputs.checks import all_finite, are_classes, widened
 from .._inputs.options import Options
 from .._inputs.request import Support
+from .._search import METRICS
 from .._search.distances import placed
 from .fused_cpu import answered
 from .fused_plan import Plan, plan_of
@@ -30,10 +31,10 @@ def estimate(
     queries: Tensor, support: Support, options: Options, general: General
 ) -> Tensor | None:
     """The estimate, or None if this is not the usual call. `general` answers unusual queries."""
-    if not _is_usual(queries, support):
+    if not _is_usual(queries, support) or options.balanced or options.distance not in METRICS:
         return None
     targets = support.targets
-    plan = plan_of(options, targets.shape[0])
+    plan = plan_of(options, targets.shape[0], torch.float32)
     if plan is None or not (support.checked or _has_good_values(support, options)):
         return None
     if queries.ndim == 2 and targets.ndim == 1 and options.quantile is None:

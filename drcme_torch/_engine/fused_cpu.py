@@ -1,4 +1,4 @@
-"""The usual call on the CPU. It works on NumPy arrays, whose small operations cost less."""
+"""The usual call on the CPU, with no tensor between its queries and its answer."""
 
 import math
 from typing import Any
@@ -10,18 +10,14 @@ from torch import Tensor
 
 from .._inputs.options import Options
 from .._inputs.request import Support
-from .._runtime import lanes
 from .._runtime.elementwise import fixed
 from .._runtime.first_order import refuse_second_derivative
-from .._runtime.kernels import launch
 from .._search import searched
 from .._search.cpu.packing import METRICS
 from .._search.cpu.pull import pulled
 from .._search.cpu.scan import NO_EXCLUSIONS, Exclusions
-from .fused_kernels import classify, regress, scratch_shape
+from .fused_answer import NOTHING, Found, answer
 from .fused_plan import Plan
-
-_NO_SLOPES = np.empty((0, 0))
 
 
 def answered(
@@ -42,29 +38,12 @@ def answered(
     if wants_gradient and classes and not support.checked:
         targets = targets.copy()  # The backward pass reads them again.
     rows = slots if hidden is NO_EXCLUSIONS else hidden.key_tags[slots]
-    inputs = distances, rows, targets, *plan.settings
-    output = np.empty((count, classes) if classes else count, np.float32)
-    slopes = np.empty((count, wanted)) if wants_gradient and not classes else _NO_SLOPES
-    unusual = _answer(inputs, output, slopes)
-    result = torch.from_numpy(output)
+    found = Found(distances, rows, targets, NOTHING, wanted == len(targets))
+    result, unusual, slopes = answer(plan, found, np.float32, wants_gradient)
     if wants_gradient:
-        metric = METRICS.index(options.distance)
-        state = result, given.copy(), slots, metric, inputs, slopes
+        state = result, given.copy(), slots, METRICS.index(options.distance), slopes
         result = _Answered.apply(queries, keys, state)
-    return result, unusual.nonzero()[0]
-
-
-def _answer(inputs: tuple[Any, ...], output: ndarray, slopes: ndarray) -> ndarray:
-    """Run the kernel for this kind of output; a mask of the queries that it skipped."""
-    count, wanted = inputs[0].shape
-    unusual, shape = np.empty(count, np.bool_), scratch_shape(wanted, output.shape[1:])
-    arguments, work = (*inputs, output, slopes, unusual), 10 * count * wanted + output.size // 2
-    if output.ndim == 2:
-        launch(classify, count, *arguments, work=work, scratch=lambda: np.empty(shape))
-    else:
-        groups = lanes.groups_of(count)
-        launch(regress, groups, *arguments, work=work, scratch=lambda: lanes.workspace(*shape))
-    return unusual
+    return result, unusual
 
 
 class _Answered(torch.autograd.Function):
@@ -79,11 +58,7 @@ class _Answered(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         refuse_second_derivative()
-        (keys,), (points, slots, metric, inputs, slopes) = ctx.saved_tensors, ctx.state
-        given = grad.contiguous().numpy()
-        if len(slopes):
-            slopes = slopes * given[:, None]
-        else:
-            _answer(inputs, given, slopes := np.empty_like(inputs[0]))
-        by_points = pulled(points, keys.numpy(), metric, inputs[0], slots, slopes, False)[0]
+        (keys,), (points, slots, metric, slopes) = ctx.saved_tensors, ctx.state
+        distances, by_distances = slopes.found.distances, slopes.times(grad)
+        by_points = pulled(points, keys.numpy(), metric, distances, slots, by_distances, False)[0]
         return by_points, None, None

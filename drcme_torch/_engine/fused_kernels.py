@@ -72,6 +72,12 @@ def _weigh(distances: ndarray, rule: Rule, lo: ndarray, hi: ndarray) -> int:
 
 
 @compiled
+def _scale(lo: ndarray, hi: ndarray, weights: ndarray, count: int) -> None:
+    for i in range(count):
+        lo[i], hi[i] = lo[i] * weights[i], hi[i] * weights[i]
+
+
+@compiled
 def _pull_weights(distances: ndarray, rule: Rule, count: int, rows: ndarray, grad: ndarray) -> None:
     """From the gradient in lo and hi to that in the distances, with decay and a `rho_spacing`."""
     gamma, rho, edge = _edges(distances, rule)
@@ -129,11 +135,13 @@ def regress(
     distances: ndarray,
     indices: ndarray,
     targets: ndarray,
+    weights: ndarray,
     rule: Rule,
-    moves: Targets,
     estimates: ndarray,
     slopes: ndarray,
     unusual: ndarray,
+    moves: Targets,
+    is_all: bool,
     space: ndarray,
 ) -> None:
     """These groups' estimates, and unless `slopes` is empty, their slopes in the distances."""
@@ -144,12 +152,15 @@ def regress(
         found, size = indices[group], len(indices[group])
         load(distances[group], wanted, rows[DISTANCE])
         count = max(_weigh(rows[DISTANCE], rule, lo, hi), 1)
+        if len(weights):
+            load(weights[group], count, rows[SPARE])
+            _scale(lo, hi, rows[SPARE], count)
         if rule.decay:
             is_usual = lo[0] > LEAST_WEIGHT
             # An unusual query gets one row, so that its lane holds a problem like any other.
             lo[0], hi[0] = where(is_usual, lo[0], 1), where(is_usual, hi[0], 1)
         else:
-            is_usual = (hi[wanted - 1] == 0) | (wanted == len(targets))
+            is_usual = (hi[wanted - 1] == 0) | is_all
         for lane in range(width_of(rows)):
             own_targets, own_rows = in_lane(near, lane), found[min(lane, size - 1)]
             for i in range(count):
@@ -162,7 +173,8 @@ def regress(
             rows[TOP, i] = where(hi[i] > 0, near[i] + radii[i], near[0] + radii[0])
         minimum = scalar.minimum_of(rows, count, moves.level)
         for lane in range(size):
-            bits = formulas.steadied(np.float64(lane_of(minimum.estimate, lane)).view(np.int64))
+            bits = np.float64(lane_of(minimum.estimate, lane)).view(np.int64)
+            bits = formulas.steadied(bits) if estimates.itemsize < 8 else bits
             estimates[group.start + lane] = np.int64(bits).view(np.float64)
             unusual[group.start + lane] = not lane_of(is_usual, lane)
         if not len(slopes):
@@ -184,6 +196,7 @@ def classify(
     distances: ndarray,
     indices: ndarray,
     labels: ndarray,
+    weights: ndarray,
     rule: Rule,
     logs: ndarray,
     slopes: ndarray,
@@ -197,6 +210,8 @@ def classify(
     lo, hi, num_classes = rows[LO], rows[HI], logs.shape[1]
     for q in range(start, stop):
         count, used, total, squares = _weigh(distances[q], rule, lo, hi), 0, 0.0, 0.0
+        if len(weights):
+            _scale(lo, hi, weights[q], count)
         for i in range(count if lo[0] > LEAST_WEIGHT else 0):
             label = labels[indices[q, i]]
             slot = slot_of[label]  # Whatever was left there fails this check.

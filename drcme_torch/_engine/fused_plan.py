@@ -1,12 +1,11 @@
 """Which options the fused kernels can serve, and those options as plain numbers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._inputs.options import NUMBERS, Options
-from .._search.cpu.packing import METRICS
 from .._solvers.scalar import SQUARED
 from .fused_kernels import Targets
 from .radii import default_deviations
@@ -18,28 +17,33 @@ LARGEST_SETTING = 1e15  # Below it no radius can overflow.
 class Plan(NamedTuple):
     wanted: int
     rule: Rule
-    settings: tuple[Any, ...]  # What the kernel takes: the rule, and for scalars their `Targets`.
+    moves: Targets
+    num_classes: int | None
 
 
-def plan_of(options: Options, rows: int) -> Plan | None:
-    """It is kept on the options, which a layer makes once, for as long as the bank's size stays."""
+def plan_of(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:
+    """For queries that may use this many rows, whose keys have this dtype.
+
+    It is kept on the options, which a layer makes once, for as long as those stay the same.
+    """
     known = options.memo.get("plan")
-    if known is not None and known[0] == rows:
-        return known[1]
+    if known is not None and known[0] == rows and known[1] is dtype:
+        return known[2]
     options.check()
     tensors = {n: v for n in NUMBERS if isinstance(v := getattr(options, n), Tensor)}
     if any(
         t.numel() != 1 or (t.requires_grad and torch.is_grad_enabled()) for t in tensors.values()
     ):
         return None
-    plan = _new_plan(options.changed({name: float(value) for name, value in tensors.items()}), rows)
+    numbers = {name: float(value) for name, value in tensors.items()}
+    plan = _new_plan(options.changed(numbers), rows, dtype)
     if not tensors:  # A tensor may change in place.
-        options.memo["plan"] = rows, plan
+        options.memo["plan"] = rows, dtype, plan
     return plan
 
 
-def _new_plan(options: Options, rows: int) -> Plan | None:
-    k, outer_rank, stretch, rho, unit, decay, slack = rule_of(options, rows, torch.float32)
+def _new_plan(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:
+    k, outer_rank, stretch, rho, unit, decay, slack = rule_of(options, rows, dtype)
     radius, theta = options.target_radius, 1.0 if options.theta is None else float(options.theta)
     if decay:
         # With a `rho_spacing` of at most 1, the reach ends within the rows that set the spacing.
@@ -49,10 +53,9 @@ def _new_plan(options: Options, rows: int) -> Plan | None:
         has_kernel &= options.smoothing is not None or not options.training
     is_usual = (
         has_kernel
-        and options.distance in METRICS
         and options.backend == "closed_form"
         and options.gamma is options.loss_fn is options.bounds is None
-        and not (options.smoothing or options.balanced)
+        and not options.smoothing
         and len(options.levels) < 2
         and k == int(k) <= rows
         and max(radius or 0, rho, 1 / theta) < LARGEST_SETTING
@@ -66,5 +69,4 @@ def _new_plan(options: Options, rows: int) -> Plan | None:
         level=options.levels[0] if options.levels else SQUARED,
     )
     rule = Rule(int(k), int(outer_rank), float(stretch), float(rho), unit, float(decay), slack)
-    settings = (rule,) if options.num_classes else (rule, moves)
-    return Plan(min(rows_to_find(options, rows), rows), rule, settings)
+    return Plan(min(rows_to_find(options, rows), rows), rule, moves, options.num_classes)

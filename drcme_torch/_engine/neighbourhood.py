@@ -28,12 +28,22 @@ def checked_size(name: str, values: Tensor) -> Tensor:
     return values
 
 
+def weights_at(request: Request, indices: Tensor) -> Tensor | None:
+    """The weights of each query's (Q, M) rows, if they have any."""
+    given, weights = request.weights, None
+    if given is not None:
+        weights = checked_size("weights", given.take(indices).double())
+    if not request.options.balanced:
+        return weights
+    totals = class_totals(request, request.targets.take(indices).long())
+    return (1 if weights is None else weights) / totals.where(totals > 0, 1)
+
+
 class Neighbourhood(Edges):
     """The edges of each query, with the rows inside them."""
 
     def __init__(self, request: Request, found: Neighbours) -> None:
-        dtype = request.dtype if request.keys is None else request.keys.values.dtype
-        super().__init__(found.distances, request.options, request.usable, dtype)
+        super().__init__(found.distances, request.options, request.usable, request.key_dtype)
         self.request, self.found = request, found
 
     def under(self, options: Options) -> "Neighbourhood":
@@ -59,13 +69,7 @@ class Neighbourhood(Edges):
 
     @cached_property
     def row_weights(self) -> Tensor | None:
-        given, weights = self.request.weights, None
-        if given is not None:
-            weights = checked_size("weights", given.take(self.found.indices).double())
-        if not self.options.balanced:
-            return weights
-        totals = class_totals(self.request, self.targets)
-        return (1 if weights is None else weights) / totals.where(totals > 0, 1)
+        return weights_at(self.request, self.found.indices)
 
     @cached_property
     def smoothing(self) -> Tensor | None:

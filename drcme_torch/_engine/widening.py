@@ -18,6 +18,8 @@ CHUNK_NUMBERS = 2**19
 GROWTH = 4
 
 Reader = Callable[[Neighbourhood], Sequence[Tensor]]
+# The one column of all queries, but for those at the positions that it also gives.
+Shortcut = Callable[[Request, Neighbours], tuple[Tensor, Tensor] | None]
 Search = Callable[[Request, int], Neighbours]
 
 
@@ -31,11 +33,17 @@ def first_guess(request: Request) -> int:
 
 
 def widen(
-    request: Request, read: Reader, wanted: int, search: Search, rows: int = 0
+    request: Request,
+    read: Reader,
+    wanted: int,
+    search: Search,
+    rows: int = 0,
+    shortcut: Shortcut | None = None,
 ) -> Sequence[Tensor]:
     """Apply `read` to the complete neighbourhood of every query, and join its results.
 
-    `search` may look through `rows` rows in place of the request's own.
+    `search` may look through `rows` rows in place of the request's own. `shortcut` takes the
+    place of `read` for the queries that it can answer.
     """
     budget = CHUNK_NUMBERS if request.points.is_cpu else 16 * CHUNK_NUMBERS
     parts, positions, held, total = [], [], 0, len(request)
@@ -45,7 +53,7 @@ def widen(
         for start in range(0, len(request), size):
             chunk = request.select(slice(start, start + size))
             held += cost * len(chunk)
-            settle = functools.partial(_settle, read=read, wanted=wanted, search=search)
+            settle = functools.partial(_settle, read, shortcut, search, wanted)
             # Past the budget the backward pass searches again, so that it too holds one chunk.
             if held > 2 * budget and torch.is_grad_enabled():
                 unsettled, *columns = recomputed(settle, chunk)
@@ -67,9 +75,25 @@ def widen(
     return [column[order] for column in _joined(parts)]
 
 
-def _settle(request: Request, read: Reader, wanted: int, search: Search) -> Sequence[Tensor]:
+def _settle(
+    read: Reader, shortcut: Shortcut | None, search: Search, wanted: int, request: Request
+) -> Sequence[Tensor]:
     """Which queries need a wider search, and the results of the others."""
     found = search(request, wanted)
+    if shortcut is None or (answered := shortcut(request, found)) is None:
+        return _read_settled(read, request, found)
+    column, left = answered
+    unsettled = request.position.new_zeros(len(request), dtype=torch.bool)
+    if not len(left):
+        return unsettled, column
+    still, *rest = _read_settled(read, request.select(left), found.select(left))
+    unsettled[left] = still
+    if rest:
+        column[left[~still]] = rest[0].to(column.dtype)
+    return (unsettled, column[~unsettled]) if still.any() else (unsettled, column)
+
+
+def _read_settled(read: Reader, request: Request, found: Neighbours) -> Sequence[Tensor]:
     neighbourhood = Neighbourhood(request, found)
     unsettled = neighbourhood.unsettled()
     if not unsettled.any():
@@ -77,8 +101,7 @@ def _settle(request: Request, read: Reader, wanted: int, search: Search) -> Sequ
     if unsettled.all():
         return (unsettled,)
     done = (~unsettled).nonzero()[:, 0]
-    found = Neighbours(*(field[done] for field in found))
-    return unsettled, *read(Neighbourhood(request.select(done), found))
+    return unsettled, *read(Neighbourhood(request.select(done), found.select(done)))
 
 
 def _joined(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:

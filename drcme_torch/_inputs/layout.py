@@ -11,6 +11,9 @@ from . import checks
 from .options import NUMBERS, Options
 from .request import Column, Request, Support
 
+COUNTED_AT_ONCE = 2**21
+FEW_TAGS = 8  # So few are compared with every row in less time than it takes to look rows up.
+
 
 def laid_out(queries: Tensor, support: Support, options: Options) -> Request:
     """The request, checked in all but whether each query has enough rows."""
@@ -47,6 +50,12 @@ def laid_out(queries: Tensor, support: Support, options: Options) -> Request:
     query_tags = None if support.query_tags is None else support.query_tags.flatten()
     points = checks.widened(queries).reshape(-1, queries.shape[-1])
     usable = _count_usable(rows, mask, key_tags, query_tags)
+    if (
+        isinstance(usable, Tensor)
+        and usable.is_cpu
+        and len(counts := set(usable.view(-1).tolist())) == 1
+    ):
+        (usable,) = counts  # The rule is then one of plain numbers.
     return Request(
         points=points,
         keys=keys,
@@ -183,12 +192,16 @@ def _count_usable(
 
 def _counted(masks: Tensor) -> Tensor:
     """(S, 1). In parts, since torch copies a mask to int64 before it sums it."""
-    parts = masks.split(max(1, 2**21 // masks.shape[1]))
+    if masks.numel() <= COUNTED_AT_ONCE:
+        return masks.sum(1, keepdim=True)
+    parts = masks.split(max(1, COUNTED_AT_ONCE // masks.shape[1]))
     return torch.cat([part.sum(1, keepdim=True) for part in parts])
 
 
 def totals_by_tag(tags: Tensor, wanted: Tensor, amounts: Tensor) -> Tensor:
     """For each of the `wanted` tags, the sum of the amounts that carry it."""
+    if wanted.numel() <= FEW_TAGS:
+        return ((wanted[..., None] == tags) * amounts).sum(-1)
     distinct, inverse = wanted.unique(return_inverse=True)
     slots = torch.searchsorted(distinct, tags).clamp_max(len(distinct) - 1)
     found = distinct[slots] == tags

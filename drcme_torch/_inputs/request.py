@@ -94,6 +94,11 @@ class Request:
         """N."""
         return self.targets.values.shape[1]
 
+    @property
+    def key_dtype(self) -> torch.dtype:
+        """The dtype whose rounding the distances carry."""
+        return self.dtype if self.keys is None else self.keys.values.dtype
+
     def mapped(self, change: Change) -> "Request":
         """The request with `change` applied to each tensor, always in the same order."""
         columns: dict[str, Any] = {

@@ -31,6 +31,9 @@ class Neighbours(NamedTuple):
     indices: Tensor  # (Q, M)
     beyond: Tensor  # (Q, 1): no other usable row is nearer than this
 
+    def select(self, queries: Tensor) -> "Neighbours":
+        return Neighbours(*(field[queries] for field in self))
+
 
 def nearest(request: Request, wanted: int) -> Neighbours:
     """The `wanted` nearest rows. Their distances carry gradients to the queries and keys."""

@@ -1,6 +1,9 @@
-"""The fused kernels against the general path, which the oracle checks."""
+"""The fused kernels against the same rule on tensors, which the oracle checks."""
 
+import itertools
 import math
+from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -8,7 +11,7 @@ import torch
 
 import drcme_torch
 from drcme_torch import DRCMELayer
-from drcme_torch._engine import entry, fused
+from drcme_torch._engine import fused, fused_found, widening
 
 KINDS = [{}, {"quantile": 0.3}, {"quantile": [0.8]}, {"num_classes": 3}, {"num_classes": 900}]
 RULES = [
@@ -28,10 +31,26 @@ PAPERS_RULES = [
 ]
 
 
-def drcme(*data, **options):
-    """By the general path."""
-    with mock.patch.object(fused, "estimate", lambda *call: None):
-        return drcme_torch.drcme(*data, **options)
+@contextmanager
+def on_tensors():
+    with (
+        mock.patch.object(fused, "estimate", lambda *call: None),
+        mock.patch.object(fused_found, "shortcut_for", lambda *call: None),
+    ):
+        yield
+
+
+drcme = on_tensors()(drcme_torch.drcme)
+
+
+@pytest.fixture
+def left(monkeypatch):
+    """The numbers of the queries that the kernels leave to the tensors."""
+    counts, read = [], widening._read_settled
+    monkeypatch.setattr(
+        widening, "_read_settled", lambda *call: counts.append(len(call[1])) or read(*call)
+    )
+    return counts
 
 
 def data_for(kind, rows, width):
@@ -49,13 +68,12 @@ def with_gradient(call, queries):
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.parametrize("rule", RULES, ids=str)
 @pytest.mark.parametrize(("rows", "width"), [(33, 3), (1500, 20)])
-def test_answers_and_gradients_are_those_of_the_general_path(kind, rule, rows, width, monkeypatch):
+def test_answers_and_gradients_are_those_of_the_general_path(kind, rule, rows, width, left):
     (keys, targets), queries = data_for(kind, rows, width), torch.randn(3, 70, width)
     expected = with_gradient(lambda q: drcme(q, keys, targets, **kind, **rule), queries)
     head = DRCMELayer(width, **kind, **rule)
     head.bank.add(keys, targets)
-    left, widen = [], entry.widen
-    monkeypatch.setattr(entry, "widen", lambda *call: left.append(len(call[0])) or widen(*call))
+    left.clear()
     for training in (False, True):
         found = with_gradient(head.train(training), queries)
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
@@ -67,13 +85,12 @@ def test_answers_and_gradients_are_those_of_the_general_path(kind, rule, rows, w
 @pytest.mark.parametrize("kind", KINDS[:2], ids=str)
 @pytest.mark.parametrize("rule", PAPERS_RULES, ids=str)
 @pytest.mark.parametrize(("rows", "width"), [(9, 2), (40, 3), (1500, 6)])
-def test_the_papers_estimator_is_that_of_the_general_path(kind, rule, rows, width, monkeypatch):
+def test_the_papers_estimator_is_that_of_the_general_path(kind, rule, rows, width, left):
     (keys, targets), queries = data_for(kind, rows, width), torch.randn(203, width)
     expected = with_gradient(lambda q: drcme(q, keys, targets, **kind, **rule), queries)
     tied = queries.round(), keys.round(), targets.round()
     assert torch.equal(drcme_torch.drcme(*tied, **kind, **rule), drcme(*tied, **kind, **rule))
-    left, widen = [], entry.widen
-    monkeypatch.setattr(entry, "widen", lambda *call: left.append(len(call[0])) or widen(*call))
+    left.clear()
     found = with_gradient(lambda q: drcme_torch.drcme(q, keys, targets, **kind, **rule), queries)
     assert torch.equal(found[0], expected[0]) and sum(left) < len(queries) / 2
     torch.testing.assert_close(found[1], expected[1], atol=1e-5, rtol=1e-5)
@@ -149,3 +166,85 @@ def test_unusual_queries_in_a_batch_get_their_own_answers_and_gradients(kind):
     head.bank.add(keys, targets)
     expected = with_gradient(lambda q: drcme(q, keys, targets, **kind), queries)
     torch.testing.assert_close(with_gradient(head, queries), expected, atol=1e-4, rtol=1e-4)
+
+
+def with_inputs(name, kind, rule):
+    """A call that needs the general path's checks or search, and the tensors it differentiates."""
+    keys, targets = data_for(kind, 600, 5)
+    queries, keys = torch.randn(4, 9, 5).double(), keys.double()
+    options, tags = kind | rule, torch.arange(600)
+    if name in ("ids", "groups"):
+        head = DRCMELayer(5, dtype=torch.float64, **options).eval()
+        head.bank.add(keys, targets, ids=tags, groups=tags % 41)
+        return lambda q: head(q, **{name: tags[:36].view(4, 9)}), [queries]
+    if name == "episodes":
+        targets = targets.view(4, 1, 150)
+        return partial(drcme_torch.drcme, targets=targets, **options), [
+            queries,
+            keys.view(4, 1, 150, 5),
+        ]
+    if name == "precomputed":
+        options |= {"distance": name, "keys": None, "targets": targets}
+        return partial(drcme_torch.drcme, **options), [torch.cdist(queries, keys)]
+    options |= {
+        "float64": {},
+        "mask": {"mask": torch.rand(4, 9, 600) < 0.85},
+        "weights": {"weights": torch.rand(600).pow(3) * (tags % 7 > 0) * 1e-20},
+        "balanced": {"balanced": "num_classes" in kind},
+        "callable": {"distance": partial(torch.cdist, p=3)},
+    }[name]
+    return partial(drcme_torch.drcme, targets=targets, **options), [queries, keys]
+
+
+def with_gradients(call, tensors):
+    tensors = [tensor.clone().requires_grad_() for tensor in tensors]
+    output = call(*tensors)
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+    return output, *torch.autograd.grad((weights * output).sum(), tensors)
+
+
+INPUTS = ["float64", "ids", "groups", "mask", "weights", "balanced", "episodes", "callable"]
+
+
+@pytest.mark.parametrize("name", [*INPUTS, "precomputed"])
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [
+        *itertools.product(KINDS, RULES[:2] + RULES[4:5]),
+        *itertools.product(KINDS[:2], PAPERS_RULES[:3]),
+    ],
+    ids=str,
+)
+def test_the_kernels_serve_other_inputs_to_float64_rounding(name, kind, rule, left):
+    call, tensors = with_inputs(name, kind, rule)
+    found = with_gradients(call, tensors)
+    # Of 36 queries. A wide rho often reaches past the first search.
+    assert sum(left) < (30 if rule.get("rho_ratio", 0) > 0.1 else 12)
+    with on_tensors():
+        expected = with_gradients(call, tensors)
+    torch.testing.assert_close(found[0], expected[0], atol=1e-11, rtol=1e-11)
+    torch.testing.assert_close(found[1:], expected[1:], atol=1e-8, rtol=1e-7)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("least", [1, 9, 300])
+def test_queries_with_few_or_unlike_numbers_of_rows_keep_their_own_k(kind, least):
+    (keys, targets), queries = data_for(kind, 600, 3), torch.randn(30, 3)
+    mask = torch.arange(600) < torch.linspace(least, 1.2 * least + 3, 30)[:, None]
+    found = drcme_torch.drcme(queries, keys, targets, mask=mask, **kind)
+    for query, own, estimate in zip(queries, mask, found, strict=True):
+        torch.testing.assert_close(estimate, drcme(query, keys[own], targets[own], **kind))
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("spread", [1, 20, 80])
+def test_ties_and_very_unequal_weights_mix_kernels_and_tensors_in_one_call(kind, spread):
+    (keys, targets), queries = data_for(kind, 500, 2), torch.randn(60, 2).double()
+    keys[:300], queries[:30] = keys[:300].round(), queries[:30].round()
+    weights = 10 ** (spread * torch.rand(500).double())
+    call = partial(drcme_torch.drcme, keys=keys, targets=targets, weights=weights, **kind)
+    found = with_gradient(call, queries)
+    with on_tensors():
+        expected = with_gradient(call, queries)
+    torch.testing.assert_close(found[0], expected[0], atol=1e-9, rtol=1e-9)
+    assert found[1].isfinite().all()

@@ -1,0 +1,66 @@
+"""Run the fused kernels on NumPy arrays, whose small operations cost less than torch's."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from .._runtime import lanes
+from .._runtime.kernels import launch
+from .fused_kernels import classify, regress, scratch_shape
+from .fused_plan import Plan
+
+NOTHING = np.empty((0, 0))
+
+
+class Found(NamedTuple):
+    """The M nearest rows of Q queries."""
+
+    distances: ndarray  # (Q, M), sorted
+    places: ndarray  # (Q, M): where each row's target is
+    targets: ndarray
+    weights: ndarray  # (Q, M) and at most 1, or `NOTHING`
+    is_all: bool  # There are no other rows.
+
+
+class Slopes(NamedTuple):
+    """What a backward pass needs. For scalars the forward pass has found the slopes."""
+
+    plan: Plan
+    found: Found
+    known: ndarray
+
+    def times(self, grad: Tensor) -> ndarray:
+        """From the gradient in the estimates to that in the distances."""
+        given = grad.contiguous().numpy()
+        if len(self.known):
+            return self.known * given[:, None]
+        _launched(self.plan, self.found, given, pulled := np.empty_like(self.found.distances))
+        return pulled
+
+
+def answer(
+    plan: Plan, found: Found, dtype: type[np.floating], wants_gradient: bool
+) -> tuple[Tensor, ndarray, Slopes | None]:
+    """The estimates, the positions of the unusual queries that they leave out, and the slopes."""
+    shape, classes = found.distances.shape, plan.num_classes
+    output = np.empty((shape[0], classes) if classes else shape[0], dtype)
+    known = np.empty(shape) if wants_gradient and not classes else NOTHING
+    unusual = _launched(plan, found, output, known).nonzero()[0]
+    return torch.from_numpy(output), unusual, Slopes(plan, found, known) if wants_gradient else None
+
+
+def _launched(plan: Plan, found: Found, output: ndarray, slopes: ndarray) -> ndarray:
+    """Run the kernel for this kind of output; a mask of the queries that it skipped."""
+    count, wanted = found.distances.shape
+    unusual, shape = np.empty(count, np.bool_), scratch_shape(wanted, output.shape[1:])
+    arguments = *found[:4], plan.rule, output, slopes, unusual
+    work = 10 * count * wanted + output.size // 2
+    if plan.num_classes:
+        launch(classify, count, *arguments, work=work, scratch=lambda: np.empty(shape))
+    else:
+        groups, arguments = lanes.groups_of(count), (*arguments, plan.moves, found.is_all)
+        launch(regress, groups, *arguments, work=work, scratch=lambda: lanes.workspace(*shape))
+    return unusual

@@ -1,0 +1,86 @@
+"""The fused kernels for a request that took the general path's checks and search.
+
+That serves masks, tags, weights, float64, episodes, any distance, and gradients to the keys.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._inputs.checks import widened
+from .._inputs.options import Options
+from .._inputs.request import Request
+from .._runtime.elementwise import fixed
+from .._runtime.first_order import refuse_second_derivative
+from .._search import FAR, Neighbours
+from .fused_answer import NOTHING, Found, Slopes, answer
+from .fused_plan import Plan, plan_of
+from .neighbourhood import weights_at
+from .rule import k_of
+from .widening import Shortcut
+
+# The kernels' products of distances, targets and weights stay in range up to this size.
+LARGEST = 1e40
+
+
+def shortcut_for(request: Request, options: Options) -> Shortcut | None:
+    """None unless one plan serves every query. The options are as the caller gave them."""
+    if not request.points.is_cpu or request.targets.values.ndim > 2:
+        return None
+    columns = (column for column in (request.targets, request.weights) if column is not None)
+    if torch.is_grad_enabled() and any(column.values.requires_grad for column in columns):
+        return None
+    usable = request.usable
+    least, most = (usable, usable) if isinstance(usable, int) else map(int, usable.aminmax())
+    if (plan := plan_of(options, least, request.key_dtype)) is None:
+        return None
+    is_shared = least == most or (plan.wanted < least and k_of(options, most) == plan.rule.k)
+    return partial(_answered, plan) if is_shared else None
+
+
+def _answered(plan: Plan, request: Request, neighbours: Neighbours) -> tuple[Tensor, Tensor] | None:
+    """The estimates, and the positions of the unusual queries that they leave out."""
+    if (found := _in_range(request, neighbours)) is None:
+        return None
+    distances = neighbours.distances
+    dtype = np.float32 if request.dtype == torch.float32 else np.float64
+    result, unusual, slopes = answer(plan, found, dtype, distances.requires_grad)
+    if slopes is not None:
+        result = _OfDistances.apply(distances, (result, slopes))
+    shape = request.options.estimate_shape(request.target_shape)
+    return result.view(-1, *shape), torch.from_numpy(unusual)
+
+
+def _in_range(request: Request, neighbours: Neighbours) -> Found | None:
+    """The rows as arrays. None if any is padding, may be out of order, or has an extreme number."""
+    distances, indices, beyond = neighbours
+    values, ends = fixed(distances).contiguous().numpy(), fixed(beyond).numpy()
+    if not (values[:, -1:] <= np.minimum(ends, LARGEST)).all():
+        return None
+    targets, weights = fixed(request.targets.take(indices)), NOTHING
+    if request.options.num_classes:
+        targets = targets.long()
+    elif (targets := widened(targets)).dtype == torch.float64 and targets.abs().max() > LARGEST:
+        return None
+    if (given := weights_at(request, indices)) is not None:
+        weights = fixed(given).numpy()
+        weights = weights / weights.max(1, keepdims=True)
+        if not weights.min() > 1 / LARGEST:
+            return None
+    places = np.arange(values.size).reshape(values.shape)
+    return Found(values, places, targets.numpy().ravel(), weights, bool(ends[0, 0] >= FAR))
+
+
+class _OfDistances(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, distances: Tensor, state: tuple[Tensor, Slopes]) -> Tensor:
+        result, ctx.slopes = state
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        refuse_second_derivative()
+        return torch.from_numpy(ctx.slopes.times(grad)), None
