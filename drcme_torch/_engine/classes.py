@@ -13,8 +13,6 @@ from .solution import Solution, packed
 
 # Added to each normalised share, so that every log-probability is finite.
 FLOOR = 1e-8
-# The winner's log-probability is at least this far ahead, which float32 and softmax preserve.
-LEAD = 2e-6
 
 
 class Votes(NamedTuple):
@@ -62,10 +60,10 @@ def votes(neighbourhood: Neighbourhood, sums: Tally | None = None) -> Votes:
 
     fixed = probabilities.detach()
     best = fixed.amax(1, keepdim=True)
-    if (fixed > best * (1 - LEAD)).sum() > len(fixed):
+    if (fixed > best * (1 - formulas.LEAD)).sum() > len(fixed):
         winner = _tie_winner(fixed >= best * (1 - 1e-14), sums, neighbourhood)
         runner_up = fixed.scatter(1, winner, 0).amax(1, keepdim=True)
-        lift = (runner_up * (1 + LEAD) - best).clamp_min(0)
+        lift = formulas.lift(best, runner_up)
         probabilities = probabilities.scatter_add(1, winner, lift) / (1 + lift)
         rest = rest / (1 + lift)
     return Votes(sums.classes, probabilities, rest, count)

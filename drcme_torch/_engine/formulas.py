@@ -6,6 +6,8 @@ from .._runtime.elementwise import Value, minimum, relu
 
 # With decay, a uniform guess joins the classes' vote with the weight of this many typical rows.
 GUESS_ROWS = 0.1
+# The winner's log-probability is at least this far ahead, which float32 and softmax preserve.
+LEAD = 2e-6
 # Scales a median absolute deviation to the standard deviation of Gaussian noise.
 NORMAL_SCALE = 1.4826
 
@@ -21,6 +23,12 @@ def probabilities(vote: Value, guess: Value, num_classes: int) -> tuple[Value, V
     """Of a class with this part of the classes' worst-case shares, and of a class with none."""
     whole = guess * num_classes + 1
     return (vote + guess) / whole, guess / whole
+
+
+@register_jitable
+def lift(best: Value, runner_up: Value) -> Value:
+    """What the winner's probability needs to be in the lead."""
+    return relu(runner_up * (1 + LEAD) - best)
 
 
 @register_jitable

@@ -7,7 +7,9 @@ rho. Anything else takes the general path, which is also the one that reports ba
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from .._inputs.checks import all_finite, are_classes, widened
@@ -16,6 +18,7 @@ from .._inputs.request import Support
 from .._search import METRICS
 from .._search.distances import placed
 from .fused_cpu import answered
+from .fused_kernels import ANSWERED, UNUSUAL
 from .fused_plan import Plan, plan_of
 from .widening import GROWTH
 
@@ -38,31 +41,41 @@ def estimate(
     if plan is None or not (support.checked or _has_good_values(support, options)):
         return None
     if queries.ndim == 2 and targets.ndim == 1 and options.quantile is None:
-        return _estimate(queries, support, options, plan, plan.wanted, general)
+        return _estimate(queries, support, options, plan, general, plan.wanted)
     flat = queries.reshape(-1, queries.shape[-1])
-    result = _estimate(flat, support, options, plan, plan.wanted, general)
+    result = _estimate(flat, support, options, plan, general, plan.wanted)
     shape = queries.shape[:-1] + options.estimate_shape(targets.shape[1:])
     return None if result is None else result.view(shape)
 
 
 def _estimate(
-    queries: Tensor, support: Support, options: Options, plan: Plan, wanted: int, general: General
+    queries: Tensor,
+    support: Support,
+    options: Options,
+    plan: Plan,
+    general: General,
+    wanted: int,
+    radii: ndarray | None = None,
 ) -> Tensor | None:
-    """(Q,) or (Q, C), from the `wanted` nearest rows of (Q, D) queries."""
+    """(Q,) or (Q, C), from the `wanted` nearest rows of (Q, D) queries, within any `radii`."""
     if not 0 < queries.shape[0] * wanted <= MOST_NUMBERS or wanted > MOST_ROWS:
         return None
     points = placed(queries, options) if options.distance == "cosine" else widened(queries)
-    if (found := answered(points, support, options, plan, wanted)) is None:
+    if (found := answered(points, support, options, plan, wanted, radii)) is None:
         return None
-    result, unusual = found
-    if not len(unusual):
+    result, verdicts = found
+    if not np.count_nonzero(verdicts):
         return result
-    others, rest, rows = torch.from_numpy(unusual), None, len(support.targets)
-    if not plan.rule.decay and wanted == plan.wanted < rows:  # Their reach may hold more.
-        wider = min(GROWTH * wanted, rows)
-        rest = _estimate(queries[others], support, options, plan, wider, general)
-    rest = general(queries[others]) if rest is None else rest
-    return result.index_put((others,), rest.view(-1, *result.shape[1:]))
+    is_left, wider = verdicts != ANSWERED, min(GROWTH * wanted, len(support.targets))
+    if len(narrow := np.flatnonzero(is_left & (verdicts != UNUSUAL))):
+        some = torch.from_numpy(narrow)
+        rest = _estimate(queries[some], support, options, plan, general, wider, verdicts[narrow])
+        if rest is not None:
+            result[some], is_left[narrow] = rest, False
+    if is_left.any():
+        some = torch.from_numpy(np.flatnonzero(is_left))
+        result[some] = general(queries[some]).view(-1, *result.shape[1:])
+    return result
 
 
 def _is_usual(queries: Tensor, support: Support) -> bool:

@@ -44,23 +44,24 @@ class Slopes(NamedTuple):
 def answer(
     plan: Plan, found: Found, dtype: type[np.floating], wants_gradient: bool
 ) -> tuple[Tensor, ndarray, Slopes | None]:
-    """The estimates, the positions of the unusual queries that they leave out, and the slopes."""
+    """The estimates, the kernel's verdict on each, and the slopes."""
     shape, classes = found.distances.shape, plan.num_classes
     output = np.empty((shape[0], classes) if classes else shape[0], dtype)
     known = np.empty(shape) if wants_gradient and not classes else NOTHING
-    unusual = _launched(plan, found, output, known).nonzero()[0]
-    return torch.from_numpy(output), unusual, Slopes(plan, found, known) if wants_gradient else None
+    verdicts = _launched(plan, found, output, known)
+    slopes = Slopes(plan, found, known) if wants_gradient else None
+    return torch.from_numpy(output), verdicts, slopes
 
 
 def _launched(plan: Plan, found: Found, output: ndarray, slopes: ndarray) -> ndarray:
-    """Run the kernel for this kind of output; a mask of the queries that it skipped."""
+    """Run the kernel for this kind of output; its verdicts."""
     count, wanted = found.distances.shape
-    unusual, shape = np.empty(count, np.bool_), scratch_shape(wanted, output.shape[1:])
-    arguments = *found[:4], plan.rule, output, slopes, unusual
+    verdicts, shape = np.empty(count), scratch_shape(wanted, output.shape[1:])
+    arguments = *found, plan.rule, output, slopes, verdicts
     work = 10 * count * wanted + output.size // 2
     if plan.num_classes:
         launch(classify, count, *arguments, work=work, scratch=lambda: np.empty(shape))
     else:
-        groups, arguments = lanes.groups_of(count), (*arguments, plan.moves, found.is_all)
-        launch(regress, groups, *arguments, work=work, scratch=lambda: lanes.workspace(*shape))
-    return unusual
+        groups, more = lanes.groups_of(count), (*arguments, plan.moves)
+        launch(regress, groups, *more, work=work, scratch=lambda: lanes.workspace(*shape))
+    return verdicts

@@ -21,9 +21,14 @@ from .fused_plan import Plan
 
 
 def answered(
-    queries: Tensor, support: Support, options: Options, plan: Plan, wanted: int
+    queries: Tensor,
+    support: Support,
+    options: Options,
+    plan: Plan,
+    wanted: int,
+    radii: ndarray | None,
 ) -> tuple[Tensor, ndarray] | None:
-    """The estimates, and the positions of the unusual queries. None if any query is not finite."""
+    """The estimates, and the kernel's verdict on each. None if any query is not finite."""
     keys, classes = support.keys, options.num_classes
     given = fixed(queries).numpy()
     points = given.astype(np.float64, "C")
@@ -32,18 +37,19 @@ def answered(
     count, hidden = len(points), NO_EXCLUSIONS
     if support.key_rows is not None:  # As a tag, a disused key's row of -1 hides it.
         hidden = Exclusions(key_tags=support.key_rows.numpy(), query_tags=np.full(count, -1))
+    hidden = hidden if radii is None else hidden._replace(radii=radii)
     distances, slots = searched(points, keys, wanted, options, hidden, support.index)
     targets = support.targets.numpy().ravel()
     wants_gradient = queries.requires_grad and torch.is_grad_enabled()
     if wants_gradient and classes and not support.checked:
         targets = targets.copy()  # The backward pass reads them again.
-    rows = slots if hidden is NO_EXCLUSIONS else hidden.key_tags[slots]
+    rows = slots if support.key_rows is None else hidden.key_tags[slots]
     found = Found(distances, rows, targets, NOTHING, wanted == len(targets))
-    result, unusual, slopes = answer(plan, found, np.float32, wants_gradient)
+    result, verdicts, slopes = answer(plan, found, np.float32, wants_gradient)
     if wants_gradient:
         state = result, given.copy(), slots, METRICS.index(options.distance), slopes
         result = _Answered.apply(queries, keys, state)
-    return result, unusual
+    return result, verdicts
 
 
 class _Answered(torch.autograd.Function):

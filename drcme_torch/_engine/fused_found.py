@@ -42,16 +42,16 @@ def shortcut_for(request: Request, options: Options) -> Shortcut | None:
 
 
 def _answered(plan: Plan, request: Request, neighbours: Neighbours) -> tuple[Tensor, Tensor] | None:
-    """The estimates, and the positions of the unusual queries that they leave out."""
+    """The estimates, and the positions of the queries that they leave out."""
     if (found := _in_range(request, neighbours)) is None:
         return None
     distances = neighbours.distances
     dtype = np.float32 if request.dtype == torch.float32 else np.float64
-    result, unusual, slopes = answer(plan, found, dtype, distances.requires_grad)
+    result, verdicts, slopes = answer(plan, found, dtype, distances.requires_grad)
     if slopes is not None:
         result = _OfDistances.apply(distances, (result, slopes))
     shape = request.options.estimate_shape(request.target_shape)
-    return result.view(-1, *shape), torch.from_numpy(unusual)
+    return result.view(-1, *shape), torch.from_numpy(verdicts.nonzero()[0])
 
 
 def _in_range(request: Request, neighbours: Neighbours) -> Found | None:

@@ -1,7 +1,7 @@
 """From a query's sorted distances to its answer, or to the gradient in those distances.
 
-A kernel marks as `unusual`, and skips, a query that needs the general path: one whose reach
-ends at its nearest row or beyond the rows found, or whose classes tie.
+A kernel gives each query a verdict. It is `ANSWERED`, or `UNUSUAL` if the query needs the tensors,
+as to break a tie. Any other is a radius that holds its reach, which may hold more rows.
 """
 
 import math
@@ -27,17 +27,31 @@ from .._solvers import scalar
 from .._solvers.classes import share
 from .._solvers.scalar import BOTTOM, BY_BOTTOM, BY_HI, BY_LO, BY_TOP, HI, LO, TOP
 from . import formulas
-from .classes import LEAD
+from .formulas import LEAD
 from .radii import local_values
-from .rule import RATIO, Rule, budget, edge_at, gamma_in, rho_in, spacing_in, weights_of
+from .rule import (
+    RATIO,
+    Rule,
+    budget,
+    edge_at,
+    gamma_in,
+    is_flat,
+    rho_in,
+    spacing_in,
+    weights_of,
+    with_ties,
+)
 
+ANSWERED, UNUSUAL = 0.0, math.inf
 # Below this mandatory weight, the sums over the other classes would need more care.
 LEAST_WEIGHT = 1e-6
 # The rows of a thread's scratch, after the scalar solver's.
 FIELDS = scalar.FIELDS + 5
 DISTANCE, SLOPE, RADIUS, TARGET, SPARE = range(scalar.FIELDS, FIELDS)
 # For classes. The rows from SLOTS on hold the slot of each class.
-MANDATORY, IN_REACH, SHARE, BY_MANDATORY, BY_OTHERS, SLOT, CLASS, SLOTS = range(FIELDS, FIELDS + 8)
+MANDATORY, IN_REACH, SHARE, BY_MANDATORY, BY_OTHERS = range(FIELDS, FIELDS + 5)
+SLOT, CLASS, DIGEST, SLOTS = range(FIELDS + 5, FIELDS + 9)
+_MIXER = 0x5851F42D4C957F2D
 
 
 class Targets(NamedTuple):
@@ -55,20 +69,23 @@ def scratch_shape(wanted: int, classes: tuple[int, ...]) -> tuple[int, int]:
 
 
 @compiled
-def _edges(distances: ndarray, rule: Rule) -> tuple[Value, Value, Value]:
+def _edges(distances: ndarray, rule: Rule) -> tuple[Value, Value, Value, Value]:
     gamma = gamma_in(distances, rule)
     rho = rho_in(distances, gamma, spacing_in(distances, gamma, rule), rule)
-    return gamma, rho, edge_at(gamma + rho, rule)
+    return gamma, rho, edge_at(gamma + rho, rule), with_ties(gamma + rho, rule.slack)
 
 
 @compiled
-def _weigh(distances: ndarray, rule: Rule, lo: ndarray, hi: ndarray) -> int:
-    """Fill lo and hi; the most rows in reach."""
-    (gamma, rho, edge), nearest, count = _edges(distances, rule), distances[0], 0
+def _weigh(
+    distances: ndarray, rule: Rule, is_all: bool, lo: ndarray, hi: ndarray
+) -> tuple[int, Value, Value]:
+    """Fill lo and hi. The most rows in reach, whether each query is flat, and its verdict."""
+    edges, nearest, count = _edges(distances, rule), distances[0], 0
     for i in range(len(distances)):
-        lo[i], hi[i] = weights_of(distances[i], nearest, gamma, rho, edge, rule)
+        lo[i], hi[i] = weights_of(distances[i], nearest, edges, rule)
         count += any_of(hi[i] > 0)
-    return count
+    is_whole, radius = (hi[len(distances) - 1] == 0) | is_all, edges[3] * (1 + 1e-9) + 1e-100
+    return count, is_flat(nearest, edges[2]) & (rule.decay > 0), where(is_whole, ANSWERED, radius)
 
 
 @compiled
@@ -80,7 +97,7 @@ def _scale(lo: ndarray, hi: ndarray, weights: ndarray, count: int) -> None:
 @compiled
 def _pull_weights(distances: ndarray, rule: Rule, count: int, rows: ndarray, grad: ndarray) -> None:
     """From the gradient in lo and hi to that in the distances, with decay and a `rho_spacing`."""
-    gamma, rho, edge = _edges(distances, rule)
+    gamma, rho, edge, _ = _edges(distances, rule)
     by_edge = by_rho = 0.0
     for i in range(count):
         inside = edge - distances[i]
@@ -115,7 +132,7 @@ def _pull_radii(rows: ndarray, rule: Rule, theta: float, count: int) -> None:
 @compiled
 def _fill_radii(rows: ndarray, rule: Rule, moves: Targets, count: int) -> None:
     if not rule.decay:
-        gamma, rho, _ = _edges(rows[DISTANCE], rule)
+        gamma, rho, _, _ = _edges(rows[DISTANCE], rule)
         for i in range(count):
             rows[RADIUS, i] = budget(rows[DISTANCE, i], gamma, rho) / moves.theta
         return
@@ -136,12 +153,12 @@ def regress(
     indices: ndarray,
     targets: ndarray,
     weights: ndarray,
+    is_all: bool,
     rule: Rule,
     estimates: ndarray,
     slopes: ndarray,
-    unusual: ndarray,
+    verdicts: ndarray,
     moves: Targets,
-    is_all: bool,
     space: ndarray,
 ) -> None:
     """These groups' estimates, and unless `slopes` is empty, their slopes in the distances."""
@@ -151,16 +168,17 @@ def regress(
         group = group_at(rows, number)
         found, size = indices[group], len(indices[group])
         load(distances[group], wanted, rows[DISTANCE])
-        count = max(_weigh(rows[DISTANCE], rule, lo, hi), 1)
+        count, flat, verdict = _weigh(rows[DISTANCE], rule, is_all, lo, hi)
         if len(weights):
             load(weights[group], count, rows[SPARE])
             _scale(lo, hi, rows[SPARE], count)
         if rule.decay:
             is_usual = lo[0] > LEAST_WEIGHT
-            # An unusual query gets one row, so that its lane holds a problem like any other.
+            verdict = where(is_usual, verdict, UNUSUAL)
+            # An unusual query's lane still holds a problem like any other.
             lo[0], hi[0] = where(is_usual, lo[0], 1), where(is_usual, hi[0], 1)
-        else:
-            is_usual = (hi[wanted - 1] == 0) | is_all
+        if not any_of(verdict == ANSWERED):
+            count = 1
         for lane in range(width_of(rows)):
             own_targets, own_rows = in_lane(near, lane), found[min(lane, size - 1)]
             for i in range(count):
@@ -169,14 +187,15 @@ def regress(
             near[i] = where(hi[i] > 0, near[i], math.inf)
         _fill_radii(rows, rule, moves, count)
         for i in range(count):  # As in `load_values`, a row out of reach copies the first.
-            rows[BOTTOM, i] = where(hi[i] > 0, near[i] - radii[i], near[0] - radii[0])
-            rows[TOP, i] = where(hi[i] > 0, near[i] + radii[i], near[0] + radii[0])
+            target = where(hi[i] > 0, near[i], near[0])
+            radius = where(flat, 0.0, where(hi[i] > 0, radii[i], radii[0]))
+            rows[BOTTOM, i], rows[TOP, i] = target - radius, target + radius
         minimum = scalar.minimum_of(rows, count, moves.level)
         for lane in range(size):
             bits = np.float64(lane_of(minimum.estimate, lane)).view(np.int64)
             bits = formulas.steadied(bits) if estimates.itemsize < 8 else bits
             estimates[group.start + lane] = np.int64(bits).view(np.float64)
-            unusual[group.start + lane] = not lane_of(is_usual, lane)
+            verdicts[group.start + lane] = lane_of(verdict, lane)
         if not len(slopes):
             continue
         scalar.differentiate(rows, count, moves.level, minimum, 1.0)
@@ -185,8 +204,30 @@ def regress(
         else:
             _pull_radii(rows, rule, moves.theta, count)
         for i in range(wanted):
-            rows[SLOPE, i] = where(is_usual, rows[SLOPE, i], 0.0)
+            rows[SLOPE, i] = where((verdict == ANSWERED) & ~flat, rows[SLOPE, i], 0.0)
         store(rows[SLOPE], wanted, slopes[group])
+
+
+@compiled
+def _lowest_twin(
+    distances: ndarray, count: int, used: int, shares: ndarray, least: float, rows: ndarray
+) -> int:
+    """The slot of the lowest leading class, if the leaders' rows lie and weigh alike; else -1.
+
+    No tie-break could tell such classes apart. `distances` and `rows` are read as their bits.
+    """
+    digests, lowest = rows[DIGEST], -1
+    for s in range(used):
+        digests[s] = 0
+    for i in range(count):
+        slot = rows[SLOT, i]
+        digests[slot] = (digests[slot] * _MIXER + distances[i]) * _MIXER + rows[HI, i]
+    for s in range(used):
+        if shares[s] >= least:
+            if lowest >= 0 and digests[s] != digests[lowest]:
+                return -1
+            lowest = s if lowest < 0 or rows[CLASS, s] < rows[CLASS, lowest] else lowest
+    return lowest
 
 
 @kernel
@@ -197,10 +238,11 @@ def classify(
     indices: ndarray,
     labels: ndarray,
     weights: ndarray,
+    is_all: bool,
     rule: Rule,
     logs: ndarray,
     slopes: ndarray,
-    unusual: ndarray,
+    verdicts: ndarray,
     rows: ndarray,
 ) -> None:
     """Log-probabilities. Unless `slopes` is empty, `logs` is their gradient, to pass on to it."""
@@ -209,10 +251,11 @@ def classify(
     slots, classes, slot_of = integers[SLOT], integers[CLASS], integers[SLOTS:].flat
     lo, hi, num_classes = rows[LO], rows[HI], logs.shape[1]
     for q in range(start, stop):
-        count, used, total, squares = _weigh(distances[q], rule, lo, hi), 0, 0.0, 0.0
+        count, flat, verdict = _weigh(distances[q], rule, is_all, lo, hi)
+        used, total, squares = 0, 0.0, 0.0
         if len(weights):
             _scale(lo, hi, weights[q], count)
-        for i in range(count if lo[0] > LEAST_WEIGHT else 0):
+        for i in range(count if verdict == ANSWERED and lo[0] > LEAST_WEIGHT else 0):
             label = labels[indices[q, i]]
             slot = slot_of[label]  # Whatever was left there fails this check.
             if not (0 <= slot < used and classes[slot] == label):
@@ -228,19 +271,25 @@ def classify(
             shares[s] = share(mandatory[s], max(total - in_reach[s], 0.0), 1.0)
             votes += shares[s]
             best, second = max(best, shares[s]), max(second, min(best, shares[s]))
-        unusual[q] = not second < best * (1 - 2 * LEAD)
-        if unusual[q]:
+        least, twin = best * (1 - 2 * LEAD), -1
+        if used and second >= least:
+            twin = _lowest_twin(distances[q].view(np.int64), count, used, shares, least, integers)
+        is_clear = second < least or twin >= 0
+        verdicts[q] = verdict if is_clear or verdict != ANSWERED else UNUSUAL
+        if not is_clear or (flat and len(slopes)):
             for i in range(slopes.shape[1] if len(slopes) else 0):
                 slopes[q, i] = 0
             continue
         guess = formulas.guess_of(squares, total, num_classes)
         if not len(slopes):
-            rest = math.log(formulas.probabilities(0.0, guess, num_classes)[1])
+            top, rest = formulas.probabilities(best / votes, guess, num_classes)
+            lift = formulas.lift(top, top) if twin >= 0 else 0.0
+            rest = math.log(rest / (1 + lift))
             for c in range(num_classes):
                 logs[q, c] = rest
             for s in range(used):
                 own = formulas.probabilities(shares[s] / votes, guess, num_classes)[0]
-                logs[q, classes[s]] = math.log(own)
+                logs[q, classes[s]] = math.log((own + lift * (s == twin)) / (1 + lift))
             continue
 
         by_all = by_votes = all_others = 0.0

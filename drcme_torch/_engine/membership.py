@@ -1,4 +1,4 @@
-"""The rule on tensors, and what only they need: a given gamma, flat queries and smoothing."""
+"""The rule on tensors, and what only they need: a given gamma and smoothing."""
 
 from functools import cached_property
 
@@ -82,20 +82,16 @@ class Edges:
     @cached_property
     def flat(self) -> Tensor:
         """With decay: the queries whose reach ends at their nearest row."""
-        return self.edge <= self.nearest
+        return rule.is_flat(self.nearest, self.edge)
 
     def weights(self) -> tuple[Tensor, Tensor]:
-        """lo and hi. A flat query's tied rows count alike."""
-        edges = self.nearest, self.gamma, self.rho, self.edge
-        lo, hi = rule.weights_of(self.distances, *edges, self.rule)
-        if not self.decay:
-            return lo, hi
-        alike = self.distances <= self.reach.where(self.flat, -1)
-        return lo + alike, hi + alike
+        """lo and hi."""
+        edges = self.gamma, self.rho, self.edge, self.reach
+        return rule.weights_of(self.distances, self.nearest, edges, self.rule)
 
     def with_ties(self, distance: Tensor) -> Tensor:
         """Just past this distance and those that tie with it."""
-        return rule.with_ties(fixed(distance), self.rule.slack)
+        return rule.with_ties(distance, self.rule.slack)
 
     def per_query(self, value: Number) -> Tensor:
         if isinstance(value, Tensor):

@@ -96,8 +96,9 @@ def _at_whole_rank(distances, rank) -> Any:  # type: ignore[no-untyped-def]
 
 @register_jitable
 def with_ties(distance: Value, slack: float) -> Value:
-    """Just past this distance and those that tie with it."""
-    return distance * (1 + TIE) + slack if slack else distance * (1 + TIE)
+    """Just past this distance and those that tie with it. It has no gradient."""
+    past = fixed(distance) * (1 + TIE)
+    return past + slack if slack else past
 
 
 @register_jitable
@@ -136,21 +137,30 @@ def edge_at(distance: Value, rule: Rule) -> Value:
     """Such as gamma + rho. Rows that tie there are inside it at decay 0, and else weigh 0."""
     if rule.decay:
         return without_ties(distance, rule.slack)
-    return with_ties(fixed(distance), rule.slack)
+    return with_ties(distance, rule.slack)
 
 
 @inlined_formula
-def weights_of(
-    distance: Value, nearest: Value, gamma: Value, rho: Value, edge: Value, rule: Rule
-) -> tuple[Value, Value]:
-    """lo and hi of a row, given the edge at gamma + rho. The nearest row has hi = 1, or 0."""
+def is_flat(nearest: Value, edge: Value) -> Value:
+    """With decay: whether the reach ends at the nearest row."""
+    return edge <= nearest
+
+
+@inlined_formula
+def weights_of(distance: Value, nearest: Value, edges: Value, rule: Rule) -> tuple[Value, Value]:
+    """lo and hi of a row. The nearest has hi = 1, and a flat query's tied rows count alike.
+
+    `edges` are gamma, rho, and the edge and the reach at their sum.
+    """
+    gamma, rho, edge, reach = edges
     if not rule.decay:
-        inner = edge_at(gamma, rule) - fixed(rho)
-        return indicator(distance <= inner), indicator(distance <= edge)
+        inner = with_ties(gamma, rule.slack) - fixed(rho)
+        return indicator(distance <= inner), indicator(distance <= reach)
     span = fixed(edge - nearest)  # No answer depends on the scale of the weights.
     scale = where(span > 0, span, 1.0)
     inside, margin = (edge - distance) / scale, 2 * rho / scale
-    return power(relu(inside - margin), rule.decay), power(relu(inside), rule.decay)
+    alike = indicator(distance <= where(is_flat(nearest, edge), reach, -1.0))
+    return power(relu(inside - margin), rule.decay) + alike, power(relu(inside), rule.decay) + alike
 
 
 @inlined_formula

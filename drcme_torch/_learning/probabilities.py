@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._bank.table import Calibration
-from .._engine.classes import LEAD
+from .._engine.formulas import LEAD
 
 POWERS = [2 ** (step / 4) for step in range(-12, 13)]
 DOUBTS = [0.0, *(2 ** (-step / 2) for step in range(24, 1, -1))]

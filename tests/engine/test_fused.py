@@ -248,3 +248,38 @@ def test_ties_and_very_unequal_weights_mix_kernels_and_tensors_in_one_call(kind,
         expected = with_gradient(call, queries)
     torch.testing.assert_close(found[0], expected[0], atol=1e-9, rtol=1e-9)
     assert found[1].isfinite().all()
+
+
+DISCRETE = {
+    "a few cells": lambda rows: torch.randint(3, (rows, 3)).float(),
+    "a few wide cells": lambda rows: torch.randint(3, (rows, 2)).float().repeat(1, 8) + 1,
+    "bits": lambda rows: (torch.rand(rows, 16) < 0.3).float(),
+    "sparse bits": lambda rows: (torch.rand(rows, 90) < 0.02).float(),
+    "tenths": lambda rows: torch.randint(5, (rows, 5)) * 0.1 + 0.3,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS[:2] + KINDS[3:], ids=str)
+@pytest.mark.parametrize("rule", RULES[:3] + PAPERS_RULES[:1], ids=str)
+@pytest.mark.parametrize("data", DISCRETE)
+def test_discrete_keys_get_the_answers_and_the_winners_of_the_tensors(kind, rule, data):
+    keys, queries = DISCRETE[data](3040).split([3000, 40])
+    targets = data_for(kind, 3000, 1)[1]
+    head = DRCMELayer(keys.shape[1], **kind, **rule).eval()
+    head.bank.add(keys, targets, ids=range(3000))
+    for removed in (0, 50):
+        head.bank.remove(range(removed))
+        expected = drcme(queries, keys[removed:], targets[removed:], **kind, **rule)
+        for found in (with_gradient(head, queries)[0], torch.stack([head(q) for q in queries])):
+            torch.testing.assert_close(found, expected, atol=1e-6, rtol=3e-7)
+            assert found.ndim == 1 or torch.equal(found.argmax(1), expected.argmax(1))
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_repeated_rows_need_no_tensors_and_have_no_gradient(kind, left):
+    keys, queries = DISCRETE["a few cells"](3040).split([3000, 40])
+    targets = data_for(kind, 3000, 1)[1]
+    gradient = with_gradient(lambda q: drcme_torch.drcme(q, keys, targets, **kind), queries + 0.1)[
+        1
+    ]
+    assert not left and not gradient.any()

@@ -9,9 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drcme_torch import DRCMELayer
+from drcme_torch._inputs.options import Options
 from drcme_torch._search import FAR, index
 from drcme_torch._search.cpu import codes, scan, sift
+from drcme_torch._search.cpu.cells import cells_of
 from drcme_torch._search.cpu.packing import METRICS
+from drcme_torch._search.distances import placed
 
 
 @settings(derandomize=True, deadline=None, max_examples=250)
@@ -46,6 +49,28 @@ def test_the_codes_find_what_brute_force_finds(
     torch.testing.assert_close(distances, expected.topk(wanted, largest=False).values, **close)
     real = distances < FAR
     torch.testing.assert_close(distances[real], expected.gather(1, indices)[real], **close)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("distance", ["euclidean", "cosine"])
+@pytest.mark.parametrize("method", ["codes", "cells", "scan"])
+@pytest.mark.parametrize(("queries", "wanted"), [(1, 600), (40, 90), (40, 600)])
+def test_a_radius_keeps_every_nearer_row_and_no_other(layout, distance, method, queries, wanted):
+    keys = LAYOUTS[layout](torch.randn(6000, 16))
+    points, metric = keys[:queries].double(), METRICS.index(distance)
+    every = DISTANCES[distance](points, keys.double()).sort().values
+    radii = every[:, 60] * (1 + 1e-9) + 1e-15
+    options, hidden = Options(distance=distance), scan.Exclusions(radii=radii.numpy())
+    given = placed(points, options).numpy(), keys.numpy()
+    if method == "codes":
+        coded = codes.Codes(keys, 0, len(keys), metric)
+        coded.cover(keys, len(keys))
+        found = sift.sift(*given, 0, wanted, hidden, coded)
+    else:
+        balls = cells_of(keys, options, 1) if method == "cells" else None
+        found = scan.scan(*given, wanted, metric, hidden, balls or scan.NO_CELLS)
+    expected = every[:, :wanted].minimum(radii[:, None])
+    torch.testing.assert_close(torch.from_numpy(found[0]), expected, rtol=1e-9, atol=1e-15)
 
 
 def clusters(rows, width):

@@ -33,7 +33,7 @@ def _offer_block(
     for q in range(start, stop):
         own, own_rows = kept[q], rows[q]
         if not first:
-            heap.clear(own, own_rows)
+            heap.clear(own, own_rows, heap.FAR)
         for visit in range(runs):
             left = visit * stride % runs * RUN
             run, worst, bits = block[q, left : left + RUN], own[0], 0

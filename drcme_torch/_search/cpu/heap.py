@@ -13,9 +13,10 @@ SHORT_LIST = 512  # Up to this length a sorted list is a faster heap than a bina
 
 
 @compiled
-def clear(squares: ndarray, rows: ndarray) -> None:
+def clear(squares: ndarray, rows: ndarray, radius: float) -> None:
+    """Fill it with padding at this distance, so that only nearer rows can enter."""
     for slot in range(len(squares)):
-        squares[slot], rows[slot] = _EMPTY if slot < len(squares) - SLOTS else -1.0, 0
+        squares[slot], rows[slot] = radius * radius if slot < len(squares) - SLOTS else -1.0, 0
 
 
 @inlined

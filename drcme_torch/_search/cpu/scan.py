@@ -38,6 +38,7 @@ class Exclusions(NamedTuple):
     mask: ndarray = np.empty((0, 0), np.bool_)
     key_tags: ndarray = np.empty(0, np.int64)
     query_tags: ndarray = np.empty(0, np.int64)
+    radii: ndarray = np.empty(0)  # Only nearer rows are found, and the padding is at this distance.
 
 
 class Cells(NamedTuple):
@@ -122,11 +123,16 @@ def _merge(
 
 @inlined
 def allows(exclusions: Exclusions, q: int, row: int) -> bool:
-    mask, key_tags, query_tags = exclusions
+    mask, key_tags, query_tags, _ = exclusions
     # A mask covers one support, and rows count through all of them.
     if len(mask) and not mask[min(q, len(mask) - 1), row % mask.shape[1]]:
         return False
     return not len(key_tags) or key_tags[row] != query_tags[q]
+
+
+@inlined
+def radius_of(exclusions: Exclusions, q: int) -> float:
+    return exclusions.radii[q] if len(exclusions.radii) else heap.FAR
 
 
 @compiled
@@ -166,10 +172,11 @@ def _scan(
     inputs = _Inputs(points, keys, metric, exclusions)
     # For more rows, mending a wrong guess might cost more than the guess saves.
     may_guess = wanted <= heap.SHORT_LIST and 4 * wanted <= len(keys) < 100 * wanted
+    may_guess &= not len(exclusions.radii)
     for task in range(start, stop):
         part, queries = task % parts, order[task // parts * block :][:block]
         for j in range(len(queries)):
-            heap.clear(space.squares[j], space.found[j])
+            heap.clear(space.squares[j], space.found[j], radius_of(exclusions, queries[j]))
         # Without cells, the first visit may guess a cutoff, and the second mends wrong guesses.
         # With cells, a query's own comes first, so that its heap can rule out most of the others.
         visits = range(2 * max(1, len(cells.radii)))
@@ -209,8 +216,8 @@ def _activate(
             due = _is_due(points[queries[j]], homes[queries[j]], space.squares[j, 0], cells, visit)
         else:
             due = visit == 0 or space.cutoffs[j] < space.squares[j, 0]
-            if due and visit:
-                heap.clear(space.squares[j], space.found[j])
+            if due and visit:  # A guess is made only where there is no radius.
+                heap.clear(space.squares[j], space.found[j], heap.FAR)
         space.active[count], space.cutoffs[j] = j, space.squares[j, 0]
         count += due
     if len(rows):

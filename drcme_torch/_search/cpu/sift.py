@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..._runtime.compiling import HAS_AVX2, compiled, kernel
+from ..._runtime.compiling import HAS_AVX2, compiled, inlined, kernel
 from ..._runtime.kernels import launch
 from . import heap
 from .codes import UNBOUNDED, Codes, encode
 from .packing import inverse_length
-from .scan import Exclusions, allows, merged, scattering_stride, square_between
+from .scan import Exclusions, allows, merged, radius_of, scattering_stride, square_between
 from .simd import LANES, SLOTS, prefetch
 from .simd_bytes import QUERY_RANGE
 from .simd_codes import (
@@ -96,6 +96,7 @@ def _sift(
     mask: ndarray,
     key_tags: ndarray,
     query_tags: ndarray,
+    radii: ndarray,
     centre: ndarray,
     codes: ndarray,
     fields: ndarray,
@@ -104,7 +105,8 @@ def _sift(
     measured: ndarray,
     space: tuple[ndarray, ...],
 ) -> None:
-    inputs = _Inputs(points, keys, first, metric, unit, Exclusions(mask, key_tags, query_tags))
+    exclusions = Exclusions(mask, key_tags, query_tags, radii)
+    inputs = _Inputs(points, keys, first, metric, unit, exclusions)
     own_codes, own, lists, lengths, squares, found, exact = space
     parts, wanted = distances.shape[1:]
     block, full = len(own), lists.shape[2] - TILE - LANES
@@ -124,7 +126,8 @@ def _sift(
                 total += byte
             own[j, SCALE], own[j, SQUARE], own[j, ERROR] = -2 * scale, square, error
             own[j, OFFSET], own[j, LIMIT], lengths[j] = 128 * total, NO_LIMIT, 0
-            heap.clear(squares[j], found[j])
+            heap.clear(squares[j], found[j], radius_of(exclusions, top + j))
+            _lower_limit(own[j], squares[j], unit)
         for visit in range(part, stretches, parts):
             begin = lowest + visit * stride % stretches * run
             following = lowest + (visit + parts) * stride % stretches * run
@@ -210,4 +213,10 @@ def _measure(
         key = keys[rows[i]]
         exact[i] = square_between(point, key, inverse_length(key, inputs.metric), inputs.metric)
     heap.offer_all(squares, found, exact, rows, length)
-    own[LIMIT] = min(own[LIMIT], math.sqrt(squares[0]) / inputs.unit * (1 + 1e-6))
+    _lower_limit(own, squares, inputs.unit)
+
+
+@inlined
+def _lower_limit(own: ndarray, squares: ndarray, unit: float) -> None:
+    """To the farthest entry of the query's heap."""
+    own[LIMIT] = min(own[LIMIT], math.sqrt(squares[0]) / unit * (1 + 1e-6))
