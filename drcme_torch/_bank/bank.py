@@ -298,18 +298,18 @@ class Bank(nn.Module):
     @plain_tensors()
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The rows are not buffers, which DistributedDataParallel would broadcast at every step.
-        def moved(column: Tensor) -> Tensor:
+        def place_of(column: Tensor) -> tuple[torch.device, torch.dtype]:
             probe = fn(column.new_empty(0)) if column.is_floating_point() else column
             dtype = probe.dtype if probe.dtype.itemsize >= 4 else column.dtype
-            return column.to(working_device(self._like.device), dtype)
+            return working_device(self._like.device), dtype
 
         with self._table.lock:
-            self._like, state = checks.widened(fn(self._like)), self.snapshot
-            if not len(self) or self.keys.is_meta:  # Rows that went to the meta device are gone.
+            self._like, rows = checks.widened(fn(self._like)), self._table.snapshot.rows
+            if not len(self) or rows["keys"].is_meta:  # Rows that went to the meta device are gone.
                 self.clear()
-                return self
-            rows = {name: moved(column) for name, column in state.rows.items()}
-            if any(rows[name] is not column for name, column in state.rows.items()):
+            elif any(place_of(column) != (column.device, column.dtype) for column in rows.values()):
+                state = self.snapshot
+                rows = {name: column.to(*place_of(column)) for name, column in state.rows.items()}
                 self._table.adopt(rows, state.calibration)
         return self
 

@@ -17,13 +17,14 @@ from .._inputs.options import Options
 from .._inputs.request import Support
 from .._search import METRICS
 from .._search.distances import placed
+from .fused_answer import MOST_ROWS
 from .fused_cpu import answered
 from .fused_kernels import ANSWERED, UNUSUAL
 from .fused_plan import Plan, plan_of
 from .widening import GROWTH
 
 # Larger calls are chunked by the general path, whose cost for each call no longer matters.
-MOST_NUMBERS, MOST_ROWS = 2**21, 2**12
+MOST_NUMBERS = 2**21
 _QUERY_DTYPES = torch.float32, torch.bfloat16, torch.float16
 _TARGET_DTYPES = torch.float32, torch.int64
 

@@ -13,6 +13,7 @@ from .fused_kernels import classify, regress, scratch_shape
 from .fused_plan import Plan
 
 NOTHING = np.empty((0, 0))
+MOST_ROWS = 2**12  # For each query. The scratch has room for eight, however few there are.
 
 
 class Found(NamedTuple):

@@ -16,7 +16,7 @@ from .._inputs.request import Request
 from .._runtime.elementwise import fixed
 from .._runtime.first_order import refuse_second_derivative
 from .._search import FAR, Neighbours
-from .fused_answer import NOTHING, Found, Slopes, answer
+from .fused_answer import MOST_ROWS, NOTHING, Found, Slopes, answer
 from .fused_plan import Plan, plan_of
 from .neighbourhood import weights_at
 from .rule import k_of
@@ -43,7 +43,7 @@ def shortcut_for(request: Request, options: Options) -> Shortcut | None:
 
 def _answered(plan: Plan, request: Request, neighbours: Neighbours) -> tuple[Tensor, Tensor] | None:
     """The estimates, and the positions of the queries that they leave out."""
-    if (found := _in_range(request, neighbours)) is None:
+    if neighbours.indices.shape[1] > MOST_ROWS or (found := _in_range(request, neighbours)) is None:
         return None
     distances = neighbours.distances
     dtype = np.float32 if request.dtype == torch.float32 else np.float64

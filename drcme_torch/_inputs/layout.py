@@ -11,7 +11,7 @@ from . import checks
 from .options import NUMBERS, Options
 from .request import Column, Request, Support
 
-COUNTED_AT_ONCE = 2**21
+SMALL_MASK = 2**15
 FEW_TAGS = 8  # So few are compared with every row in less time than it takes to look rows up.
 
 
@@ -191,11 +191,12 @@ def _count_usable(
 
 
 def _counted(masks: Tensor) -> Tensor:
-    """(S, 1). In parts, since torch copies a mask to int64 before it sums it."""
-    if masks.numel() <= COUNTED_AT_ONCE:
+    """(S, 1). Torch copies a mask to int64 to sum it, so a large one is first summed as bytes."""
+    if masks.numel() <= SMALL_MASK:
         return masks.sum(1, keepdim=True)
-    parts = masks.split(max(1, COUNTED_AT_ONCE // masks.shape[1]))
-    return torch.cat([part.sum(1, keepdim=True) for part in parts])
+    ones, whole = masks.view(torch.uint8), masks.shape[1] // 128
+    sums = ones[:, : 128 * whole].unflatten(1, (128, whole)).sum(1, dtype=torch.uint8)
+    return sums.sum(1, keepdim=True) + ones[:, 128 * whole :].sum(1, keepdim=True)
 
 
 def totals_by_tag(tags: Tensor, wanted: Tensor, amounts: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from .._engine.readouts import Measures
 from .._engine.rule import k_of
 from .._inputs.options import SETTINGS, Number, Options
 from .._inputs.request import Request
+from .._runtime.devices import lower_median
 from .._search import Neighbours, nearest
 
 # The wider neighbourhood: its k as a multiple of the default k, and its decay.
@@ -34,10 +35,9 @@ TOP_CLASSES = 16  # For fitting a temperature, the other classes share their pro
 
 def typical_deviation(targets: Tensor) -> Tensor:
     """For each coordinate, the median of the non-zero distances from the median; 1 if none."""
-    ordered = targets.double().sort(0).values
-    deviations = (ordered - ordered[(len(ordered) - 1) // 2]).abs().sort(0).values
-    middle = ((deviations == 0).sum(0, keepdim=True) + len(ordered)) // 2
-    typical = deviations.gather(0, middle.clamp_max(len(ordered) - 1))[0]
+    deviations = (targets.double() - lower_median(targets.double())).abs().sort(0).values
+    middle = ((deviations == 0).sum(0, keepdim=True) + len(targets)) // 2
+    typical = deviations.gather(0, middle.clamp_max(len(targets) - 1))[0]
     return typical.where(typical > 0, 1)
 
 

@@ -4,7 +4,7 @@ import math
 
 from numba.extending import register_jitable
 
-from .._runtime.elementwise import Value, at_least, at_most, minimum
+from .._runtime.elementwise import Value, at_least, at_most, log_of_sum, minimum
 
 TINY = 1e-30
 # The smoothing, as a share of the standard deviation of the batch's distances.
@@ -51,6 +51,12 @@ def noisiness(low: Value, count: Value) -> Value:
     # The square of their part of the rows, from pairs, so that small batches do not inflate it.
     squared = low * (low - 1) / at_least(count * (count - 1), 1.0)
     return at_most(squared / NOISY**2, 1.0)
+
+
+@register_jitable
+def surprise(log_share: Value, floor: Value) -> Value:
+    """-log((share + floor) / (1 + floor))."""
+    return log_of_sum(0 * floor, floor) - log_of_sum(log_share, floor)
 
 
 @register_jitable

@@ -172,9 +172,10 @@ def _score(
     noisiness, part = formulas.noisiness(low, scored), PEER_WEIGHT if len(logs) else 1.0
     for i in range(count):
         floor = formulas.low_share(rows[CHANCE, i]) * noisiness
-        floored = max(share(rows[OWN, i], rows[OTHERS, i], 0.0), TINY) + floor
+        kept = max(share(rows[OWN, i], rows[OTHERS, i], 0.0), TINY)
         weight = part * (rows[CHANCE, i] > 0)
-        losses[i], rows[BY_SHARE, i] = -weight * math.log(floored / (1 + floor)), -weight / floored
+        losses[i] = weight * formulas.surprise(math.log(kept), floor)
+        rows[BY_SHARE, i] = -weight / (kept + floor)
     if not len(logs):
         return
     level, low = formulas.low_share(1 / logs.shape[1]), 0.0
@@ -183,9 +184,8 @@ def _score(
         low += rows[BY_LOG, i] < level
     floor = level * formulas.noisiness(low, float(count))
     for i in range(count):
-        floored = rows[BY_LOG, i] + floor
-        losses[i] -= math.log(floored / (1 + floor)) if floor else logs[i, labels[i]]
-        rows[BY_LOG, i] = -rows[BY_LOG, i] / floored if floor else -1.0
+        losses[i] += formulas.surprise(float(logs[i, labels[i]]), floor)
+        rows[BY_LOG, i] = -rows[BY_LOG, i] / (rows[BY_LOG, i] + floor) if floor else -1.0
 
 
 @kernel

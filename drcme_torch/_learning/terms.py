@@ -12,9 +12,10 @@ from .._engine.entry import run
 from .._engine.readouts import Estimate
 from .._inputs.options import Options
 from .._inputs.request import Support
+from .._runtime.devices import lower_median
 from .._solvers.losses import prediction_losses
 from .error_rate import smooth_choice
-from .formulas import TINY, low_share, noisiness
+from .formulas import TINY, low_share, noisiness, surprise
 from .peers import Peers
 
 # Real targets agree by 1/e at this share of their typical deviation.
@@ -30,7 +31,7 @@ def class_peer_losses(peers: Peers, targets: Tensor) -> Tensor:
     shares, chance = peers.least_share(agreement), peers.chance(agreement)
     scored = chance > 0
     floor = _floor(shares, targets, chance, scored.sum())
-    return _surprise(shares.clamp_min(TINY).log(), floor) * scored
+    return surprise(shares.clamp_min(TINY).log(), floor) * scored
 
 
 def class_prototype_losses(logs: Tensor, targets: Tensor, weight: Tensor | None) -> Tensor:
@@ -38,10 +39,10 @@ def class_prototype_losses(logs: Tensor, targets: Tensor, weight: Tensor | None)
     chance, count = logs.new_full((), 1 / logs.shape[1]), logs.new_full((), len(logs))
     if targets.ndim == 1:
         own = logs.gather(1, targets[:, None])[:, 0]
-        losses = _surprise(own, _floor(own.exp(), targets, chance, count))
+        losses = surprise(own, _floor(own.exp(), targets, chance, count))
         return losses if weight is None else losses * weight[targets]
     floor = _floor((targets * logs.exp()).sum(1), targets, chance, count)
-    return (_surprise(logs, floor) * (targets if weight is None else targets * weight)).sum(1)
+    return (surprise(logs, floor) * (targets if weight is None else targets * weight)).sum(1)
 
 
 @torch.no_grad()
@@ -50,11 +51,6 @@ def _floor(shares: Tensor, targets: Tensor, chance: Tensor, count: Tensor) -> Te
     level = low_share(chance)
     attainable = 1 if targets.ndim == 1 else targets.square().sum(1)
     return level * noisiness((shares < level * attainable).sum().to(shares), count)
-
-
-def _surprise(log_shares: Tensor, floor: Tensor) -> Tensor:
-    """-log((share + floor) / (1 + floor))."""
-    return floor.log1p() - torch.logaddexp(log_shares, floor.log())
 
 
 def real_peer_losses(peers: Peers, targets: Tensor) -> Tensor:
@@ -73,16 +69,11 @@ def real_peer_losses(peers: Peers, targets: Tensor) -> Tensor:
 def _standardised(targets: Tensor) -> Tensor:
     """(B, m): offsets from the median in typical deviations, far ones by their logarithm."""
     targets = targets.detach().reshape(len(targets), -1)
-    offsets = targets - _median(targets)
+    offsets = targets - lower_median(targets)
     sizes = torch.linalg.vector_norm(offsets, dim=1, keepdim=True)
     # A median ignores outliers. Leaving out zeros serves targets that are mostly one value.
     typical = sizes.where(sizes > 0, torch.nan).nanmedian().nan_to_num(1)
     return offsets / sizes.where(sizes > 0, 1) * (sizes / typical).asinh()
-
-
-def _median(values: Tensor) -> Tensor:
-    """The lower median of each column. `median(0)` fails in deterministic mode on CUDA."""
-    return values.sort(0).values[(len(values) - 1) // 2]
 
 
 def relative_errors(estimate: Tensor, targets: Tensor, options: Options) -> Tensor:
@@ -93,7 +84,7 @@ def relative_errors(estimate: Tensor, targets: Tensor, options: Options) -> Tens
         squared = options.loss_fn is None and not options.levels
         return losses.clamp_min(TINY).sqrt() if squared else losses
 
-    guess = _median(targets.detach()).to(estimate).expand_as(estimate)
+    guess = lower_median(targets.detach()).to(estimate).expand_as(estimate)
     baseline = errors(guess).mean().detach().abs()
     return errors(estimate) / baseline.where(baseline > 2 * TINY**0.5, 1)
 

@@ -42,3 +42,8 @@ def through_cpu(call: Callable[P, R]) -> Callable[P, R]:
 
 def _in_single_precision(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.float() if tensor.dtype == torch.float64 else tensor).to(device)
+
+
+def lower_median(values: Tensor) -> Tensor:
+    """Of each column. `median(0)` fails in deterministic mode on CUDA."""
+    return values.sort(0).values[(len(values) - 1) // 2]

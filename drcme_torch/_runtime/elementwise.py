@@ -3,6 +3,7 @@
 A formula that is written with these and arithmetic, and marked `@register_jitable`, serves both.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -39,6 +40,11 @@ def power(a: Tensor, exponent: float) -> Tensor:
     return a**exponent
 
 
+def log_of_sum(log_a: Tensor, b: Tensor) -> Tensor:
+    """log(a + b), even where a is too small for a float."""
+    return torch.logaddexp(log_a, b.log())
+
+
 def indicator(condition: Tensor) -> Tensor:
     return condition.double()
 
@@ -51,6 +57,11 @@ def fixed(a: Value) -> Value:
 @overload(indicator)
 def _indicator(condition) -> Any:  # type: ignore[no-untyped-def]
     return lambda condition: where(condition, 1.0, 0.0)
+
+
+@overload(log_of_sum)
+def _log_of_sum(log_a, b) -> Any:  # type: ignore[no-untyped-def]
+    return lambda log_a, b: math.log(math.exp(log_a) + b) if b else log_a
 
 
 @overload(fixed)

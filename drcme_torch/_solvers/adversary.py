@@ -19,10 +19,15 @@ def largest_mean(values: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
 
 def admitted(values: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
     """The rows that take their upper weight in the largest mean."""
-    arrays = [tensor.detach().contiguous() for tensor in (values, lo, hi)]
-    thresholds = values.new_empty(len(values))
-    launch(_thresholds, len(values), *arrays, thresholds, work=4 * values.numel())
-    return arrays[0] >= thresholds[:, None]
+    return values.detach() >= thresholds_and_means(values, lo, hi)[0, :, None]
+
+
+def thresholds_and_means(values: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
+    """(2, Q): the least admitted value and the largest mean, with no gradient."""
+    arrays = [tensor.contiguous() for tensor in (values, lo, hi)]
+    results = values.new_empty(2, len(values))
+    launch(_admit_each, len(values), *arrays, results, work=4 * values.numel())
+    return results
 
 
 @compiled
@@ -90,8 +95,8 @@ def admit(values: ndarray, lo: ndarray, hi: ndarray, count: int) -> tuple[Value,
 
 
 @kernel
-def _thresholds(
-    start: int, stop: int, values: ndarray, lo: ndarray, hi: ndarray, thresholds: ndarray
+def _admit_each(
+    start: int, stop: int, values: ndarray, lo: ndarray, hi: ndarray, results: ndarray
 ) -> None:
     for q in range(start, stop):
-        thresholds[q] = admit(values[q], lo[q], hi[q], rows_in_reach(hi[q]))[0]
+        results[0, q], results[1, q], _ = admit(values[q], lo[q], hi[q], rows_in_reach(hi[q]))

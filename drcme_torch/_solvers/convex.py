@@ -13,7 +13,7 @@ from torch import Tensor
 from .._inputs.options import Options
 from .._runtime.first_order import WithoutSecondDerivative
 from . import losses
-from .adversary import admitted
+from .adversary import admitted, thresholds_and_means
 from .problem import Optimum, Problem, mixed
 
 GOLDEN = (math.sqrt(5) - 1) / 2
@@ -34,7 +34,8 @@ def minimise(problem: Problem, options: Options) -> Optimum:
     with torch.no_grad():
 
         def risk(beta: Tensor) -> Tensor:
-            return losses.risk(problem, beta, options)
+            worst = losses.worst_losses((bottom, top), used, beta, options).to(problem.lo.dtype)
+            return thresholds_and_means(worst, problem.lo, problem.hi)[1]
 
         bracket = _narrowed(risk, *_bracketed(risk, bottom.amin(1), top.amax(1), options))
     return _last_step(problem, torch.stack(bracket, 1), options)

@@ -50,13 +50,21 @@ def row_levels(rows: Tensor, options: Options) -> Tensor:
     return rows.new_tensor(options.levels).repeat(len(rows) // len(options.levels))
 
 
+def worst_losses(
+    both_ends: tuple[Tensor, Tensor], used: Tensor, beta: Tensor, options: Options
+) -> Tensor:
+    """Of scalar targets: each row's loss at the worse of its ends, and 0 where it is not used."""
+    bottom, top = (scalar_loss(end, beta[:, None], options) for end in both_ends)
+    losses = torch.maximum(bottom, top).where(used, 0)
+    if options.loss_fn is not None:
+        check_finite("the result of loss_fn", losses)
+    return losses
+
+
 def risk(problem: Problem, beta: Tensor, options: Options) -> Tensor:
     """f(beta). Its gradient in beta is the subgradient of Proposition 2.6."""
     if problem.targets.ndim == 2:
-        bottom, top = (scalar_loss(end, beta[:, None], options) for end in ends(problem, options))
-        losses = torch.maximum(bottom, top).where(problem.hi > 0, 0)
-        if options.loss_fn is not None:
-            check_finite("the result of loss_fn", losses)
+        losses = worst_losses(ends(problem, options), problem.hi > 0, beta, options)
     else:
         offsets = problem.targets - beta[:, None]
         if options.norm == 2:

@@ -124,6 +124,7 @@ def test_an_edit_and_the_calls_after_it_neither_copy_the_keys_nor_index_them_aga
         head.bank.remove([id_ + 1])
         head.bank.add(-key, torch.tensor([0]), [rows + id_])
         head(key), head.certified_radius(key), len(head.bank), repr(head)
+        head.cpu().float()
         assert head.solve(key).ids[0, 0] == id_
     assert storage_of(head) == storage and head.bank._table.snapshot.index is own_index
 

@@ -41,4 +41,4 @@ def test_every_solver_kernel_compiles_for_cuda(monkeypatch):
 def test_without_the_extra_a_launch_names_it(monkeypatch):
     monkeypatch.setattr(kernels, "has_cuda_extra", lambda: False)
     with pytest.raises(ImportError, match="cuda12 or cuda13"):
-        kernels._launch_on_cuda(adversary._thresholds, 1, (torch.zeros(1),))
+        kernels._launch_on_cuda(adversary._admit_each, 1, (torch.zeros(1),))

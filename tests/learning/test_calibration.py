@@ -100,7 +100,7 @@ def test_probabilities_become_calibrated_and_no_answer_changes(options, classes,
     head.calibrate()
     after = head(queries.float())
     assert torch.equal(after.float().argmax(1), before.argmax(1))
-    assert torch.equal(head.solve(queries.float()).estimate, after)
+    torch.testing.assert_close(head.solve(queries.float()).estimate, after, atol=1e-12, rtol=0)
     assert F.nll_loss(after, labels) < F.nll_loss(before, labels) + 0.005
     confidence, answers = after.exp().max(1)
     gaps = (

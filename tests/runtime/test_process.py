@@ -101,8 +101,8 @@ def test_it_works_where_no_cache_can_be_written():
             raise PermissionError
         tempfile.TemporaryFile = refuse
         import drcme_torch
-        from drcme_torch._solvers.adversary import _thresholds
-        assert _thresholds.stats.cache_path is None
+        from drcme_torch._solvers.adversary import _admit_each
+        assert _admit_each.stats.cache_path is None
         print(drcme_torch.drcme(torch.zeros(1), torch.zeros(2, 1), torch.tensor([1.0, 2.0])).item())
     """)
     assert float(output) == 1.5

@@ -12,6 +12,7 @@ from .simd import LANES, ROWS, SLOTS, VECTORS
 
 PANEL = LANES * VECTORS
 TILE = 8 * ROWS
+UNBOUNDED_QUERIES = 2  # For so few, a bound costs more than the distance itself.
 METRICS = ("euclidean", "cosine", "manhattan")
 EUCLIDEAN, COSINE, MANHATTAN = range(3)
 
@@ -34,15 +35,22 @@ class Space(NamedTuple):
     cutoffs: Any
 
 
+_NO_TILE = np.empty((0, 0), np.float32)
+
+
 def new_space(block: int, width: int, wanted: int, dtype: Any) -> Space:
-    panels = math.ceil(block / PANEL)
-    return Space(
+    panels, tile = _NO_TILE[None], _NO_TILE
+    if block > UNBOUNDED_QUERIES:
+        shape = math.ceil(block / PANEL), width, PANEL
         # Torch aligns its memory to the vectors' size.
-        panels=torch.zeros(panels, width, PANEL, dtype=torch.float32, device="cpu").numpy(),
-        limits=np.empty(panels * PANEL, np.float32),
+        panels = torch.zeros(shape, dtype=torch.float32, device="cpu").numpy()
+        tile = np.zeros((TILE, width), np.float32)
+    return Space(
+        panels=panels,
+        limits=np.empty(len(panels) * PANEL, np.float32),
         query_norms=np.empty(block),
         active=np.empty(block, np.int64),
-        tile=np.zeros((TILE, width), np.float32),
+        tile=tile,
         norms=np.zeros(TILE, np.float32),
         factors=np.empty(TILE),
         rows=np.empty((2, TILE), np.int64),

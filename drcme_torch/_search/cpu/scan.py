@@ -19,6 +19,7 @@ from .packing import (
     MANHATTAN,
     PANEL,
     TILE,
+    UNBOUNDED_QUERIES,
     Space,
     inverse_length,
     limit_for,
@@ -29,7 +30,6 @@ from .packing import (
 from .simd import LANES, ROWS, VECTORS, lowest_bit, mark_close, prefetch, summed_differences
 
 BLOCK = 256  # Queries that share one pass over the keys.
-UNBOUNDED_QUERIES = 2  # For so few, a bound costs more than the distance itself.
 
 
 class Exclusions(NamedTuple):
@@ -248,16 +248,18 @@ def _list_rows(cell: ndarray, size: int, top: int, upcoming: int, rows: ndarray)
 def _offer_every_row(
     inputs: _Inputs, queries: ndarray, count: int, height: int, space: Space
 ) -> None:
-    (points, keys, metric, exclusions), squares = inputs, space.squares
-    for i in range(height):
-        row = space.rows[0, i]
-        prefetch(keys[space.rows[1, i]])
-        factor = inverse_length(keys[row], metric)
-        for lane in range(count):
-            j = space.active[lane]
-            square = square_between(points[queries[j]], keys[row], factor, metric)
-            if square < squares[j, 0] and allows(exclusions, queries[j], row):
-                heap.offer(squares[j], space.found[j], square, row)
+    (points, keys, metric, exclusions), rows = inputs, space.rows
+    for lane in range(count):
+        j = space.active[lane]
+        q, squares, found = queries[j], space.squares[j], space.found[j]
+        point, worst = points[q], squares[0]
+        for i in range(height):
+            key = keys[np.uintp(rows[0, i])]  # Unsigned, it needs no check for a negative index.
+            prefetch(keys[np.uintp(rows[1, i])])
+            square = square_between(point, key, inverse_length(key, metric), metric)
+            if square < worst and allows(exclusions, q, rows[0, i]):
+                heap.offer(squares, found, square, rows[0, i])
+                worst = squares[0]
 
 
 @compiled_with_nan
