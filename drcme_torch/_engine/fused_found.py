@@ -77,10 +77,14 @@ def _in_range(request: Request, neighbours: Neighbours) -> Found | None:
 class _OfDistances(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, distances: Tensor, state: tuple[Tensor, Slopes]) -> Tensor:
-        result, ctx.slopes = state
+        result, (ctx.plan, (*arrays, ctx.is_all), known) = state
+        # As saved tensors, so that a checkpoint can drop them.
+        ctx.save_for_backward(*map(torch.from_numpy, (*arrays, known)))
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         refuse_second_derivative()
-        return torch.from_numpy(ctx.slopes.times(grad)), None
+        *arrays, known = (tensor.numpy() for tensor in ctx.saved_tensors)
+        slopes = Slopes(ctx.plan, Found._make([*arrays, ctx.is_all]), known)
+        return torch.from_numpy(slopes.times(grad)), None

@@ -24,6 +24,7 @@ OTHERS: dict[str, Callable[[], Iterable[goals.Row]]] = {
     "sizes": sweeps.sizes,
     "features": sweeps.features,
     "inputs": sweeps.inputs,
+    "tables": sweeps.tables,
     "calls": sweeps.calls,
     "losses": sweeps.losses,
     "growth": sweeps.growth,

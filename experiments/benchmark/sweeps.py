@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -107,6 +107,34 @@ def _times_with_inputs(rows: int, batch: int) -> dict[str, list[float]]:
         name: side_by_side(*(as_call(head, given, False) for head in heads), seconds=0.05)
         for name, (*heads, given) in cases.items()
     }
+
+
+def tables() -> Iterator[Row]:
+    """Milliseconds on narrow and discrete keys, and the speed against `topk`."""
+    kinds: dict[str, Callable[[int], torch.Tensor]] = {
+        "8 real numbers": lambda rows: torch.randn(rows, 8),
+        "6 ratings from 1 to 5": lambda rows: torch.randint(1, 6, (rows, 6)).float(),
+        "20 bits": lambda rows: (torch.rand(rows, 20) < 0.3).float(),
+        "200 sparse bits": lambda rows: (torch.rand(rows, 200) < 0.02).float(),
+        "only 64 distinct keys": lambda rows: torch.randint(4, (rows, 3)).float(),
+    }
+    sizes = [(2000, 1), (2000, 256), (20_000, 1), (20_000, 256)]
+    yield "keys", *(f"{batch} on {rows:,} rows" for rows, batch in sizes)
+    for name, draw in kinds.items():
+        cells = []
+        for rows, batch in sizes:
+            keys, labels = draw(rows), targets_for(rows, None, 5)
+            heads = filled(keys, labels, num_classes=5), peers.softmax_head(keys, labels, 5)
+            # One query may or may not meet a tie, so each call takes other ones.
+            batches = draw(32 * batch).split(batch)
+            with torch.no_grad():
+                own, other = side_by_side(*(_over(head, batches) for head in heads), seconds=0.05)
+            cells.append(f"{own / len(batches):.2f} ({other / own:.2g}×)")
+        yield name, *cells
+
+
+def _over(head: peers.Head, batches: Sequence[torch.Tensor]) -> Call:
+    return lambda: [head(batch) for batch in batches]
 
 
 def losses() -> Iterator[Row]:

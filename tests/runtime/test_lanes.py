@@ -49,7 +49,9 @@ def test_plain_numbers_give_the_same_answers(outputs, options, monkeypatch):
 
 
 def test_one_large_problem_takes_no_room_for_seven_more(monkeypatch):
-    monkeypatch.setattr(lanes, "workspace", None)
+    widths, workspace = [], lanes.workspace
+    monkeypatch.setattr(lanes, "workspace", lambda *s: widths.append(s[-1]) or workspace(*s))
     targets = torch.rand(100_000, dtype=torch.float64)
     estimate = drcme(torch.zeros(1, 1), torch.ones(100_000, 1), targets)
     torch.testing.assert_close(estimate[0], targets.mean())
+    assert max(widths) < 10_000
