@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ def _build_key() -> str:
     digest = hashlib.sha256(bytes([HAS_AVX512, HAS_AVX2, HAS_VNNI]))
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if re.search(rb"@(kernel|compiled|inlined|register_jitable|overload)|llvmlite", source):
+        if any(word in source for word in (b"compiling import", b"numba", b"llvmlite")):
             digest.update(source)
     return digest.hexdigest()[:12]
 
