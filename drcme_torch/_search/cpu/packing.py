@@ -103,6 +103,15 @@ def _median(a: float, b: float, c: float) -> float:
     return max(min(a, b), min(max(a, b), c))
 
 
+@compiled
+def _largest_offset(point: ndarray, centre: ndarray) -> float:
+    """Sizes are ordered as their bits are, and only integers' maximum is vectorised."""
+    bits = 0
+    for c in range(len(centre)):
+        bits = max(bits, np.float64(abs(point[c] - centre[c])).view(np.int64))
+    return np.int64(bits).view(np.float64)
+
+
 @compiled_with_nan
 def load_queries(
     points: ndarray,
@@ -132,22 +141,25 @@ def load_queries(
         far_w = max(far_w, abs(w[c] * by_w - middle))
     extent = _median(far_u, far_v, far_w)
     for lane in range(count):
-        point = points[queries[space.active[lane]]]
-        for c in range(len(centre)):
-            extent = max(extent, abs(point[c] - centre[c]))
+        extent = max(extent, _largest_offset(points[queries[space.active[lane]]], centre))
     scale = float(np.float32(1 / min(extent, 1e37)))
 
     factor = np.float32(1 if metric == MANHATTAN else -2)
     for lane in range(len(space.limits)):
         space.limits[lane] = -3e38
-    for lane in range(count):
-        j, panel, entries = space.active[lane], space.panels[lane // PANEL], space.tile[0]
+    # A few at a time go through the tile, so that each line of a panel is written at once.
+    for first in range(0, count, SLOTS):
+        for lane in range(first, min(first + SLOTS, count)):
+            j, entries = space.active[lane], space.tile[lane - first]
+            point = points[queries[j]]
+            for c in range(len(centre)):
+                entries[c] = (point[c] - centre[c]) * scale
+            space.query_norms[lane] = norm = _own_term(entries, metric)
+            space.limits[lane] = limit_for(space.squares[j, 0], scale, norm, metric)
+        panel, left = space.panels[first // PANEL], np.uintp(first % PANEL)
         for c in range(len(centre)):
-            entries[c] = (points[queries[j], c] - centre[c]) * scale
-        for c in range(len(centre)):
-            panel[c, lane % PANEL] = entries[c] * factor
-        space.query_norms[lane] = norm = _own_term(entries, metric)
-        space.limits[lane] = limit_for(space.squares[j, 0], scale, norm, metric)
+            for i in range(SLOTS):
+                panel[c, left + np.uintp(i)] = space.tile[i, c] * factor
     return scale
 
 

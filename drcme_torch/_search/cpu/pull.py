@@ -12,7 +12,9 @@ from ..._runtime.compiling import compiled, kernel
 from ..._runtime.first_order import refuse_second_derivative
 from ..._runtime.kernels import launch
 from .heap import FAR
-from .packing import COSINE, MANHATTAN, inverse_length
+from .packing import COSINE, EUCLIDEAN, MANHATTAN, inverse_length
+
+MODERATE = 1e30  # Such numbers neither overflow nor vanish in float32.
 
 
 class ScannedDistances(torch.autograd.Function):
@@ -99,17 +101,21 @@ def _pull_keys(
     for q in range(len(points)):
         for j in range(indices.shape[1]):
             row, distance = indices[q, j], distances[q, j]
-            if start <= row < stop and 0 < distance < FAR and grad[q, j] != 0:
-                factor, along = inverse_length(keys[row], metric), 1.0
-                if metric == COSINE:
-                    # Scaling a key to length 1 removes the part of its gradient along itself.
-                    along = 0.0
-                    for c in range(points.shape[1]):
-                        along += points[q, c] * keys[row, c] * factor
-                pull = -grad[q, j] * factor
-                _add_pull(
-                    by_keys[row], points[q], keys[row], factor * along, metric, pull, distance
-                )
+            if not (start <= row < stop and 0 < distance < FAR and grad[q, j] != 0):
+                continue
+            total, point, key, rate = by_keys[row], points[q], keys[row], grad[q, j] / distance
+            if metric == EUCLIDEAN and distance < MODERATE and 1 / MODERATE < abs(rate) < MODERATE:
+                own_rate = by_keys.dtype.type(rate)  # Each term is rounded to this dtype anyway.
+                for c in range(len(total)):
+                    total[c] += own_rate * (key[c] - point[c])
+                continue
+            factor, along = inverse_length(key, metric), 1.0
+            if metric == COSINE:
+                # Scaling a key to length 1 removes the part of its gradient along itself.
+                along = 0.0
+                for c in range(len(total)):
+                    along += point[c] * key[c] * factor
+            _add_pull(total, point, key, factor * along, metric, -grad[q, j] * factor, distance)
 
 
 @compiled
