@@ -295,3 +295,20 @@ def test_each_query_counts_the_rows_of_a_large_mask(queries, rows):
         support = Support(torch.zeros(rows, 1), torch.zeros(rows), mask=mask)
         usable = laid_out(torch.zeros(queries, 1), support, Options()).usable
         assert usable[:, 0].tolist() == [sum(row) for row in mask.tolist()]
+
+
+@pytest.mark.parametrize("kind", [KINDS[0], KINDS[3]], ids=str)
+@pytest.mark.parametrize("distance", ["euclidean", "cosine", "manhattan"])
+@pytest.mark.parametrize("overflow", [math.nan, math.inf])
+@pytest.mark.parametrize("to_keys", [False, True])
+def test_an_overflowed_gradient_is_passed_on_to_a_gradient_scaler(
+    kind, distance, overflow, to_keys
+):
+    (keys, targets), queries = data_for(kind, 300, 6), torch.randn(9, 6, requires_grad=True)
+    output = drcme_torch.drcme(
+        queries, keys.requires_grad_(to_keys), targets, distance=distance, **kind
+    )
+    grad = torch.ones_like(output).index_fill(0, torch.tensor(4), overflow)
+    output.backward(grad)
+    assert queries.grad.isfinite().all(1).tolist() == [row != 4 for row in range(9)]
+    assert not to_keys or not keys.grad.isfinite().all()

@@ -208,3 +208,18 @@ def test_the_device_path_is_exact_however_torch_multiplies(precision, device_pat
         assert torch.equal(solve(*data, k=30, rho=0).indices, expected)
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("distance", ["euclidean", "cosine", "manhattan"])
+@pytest.mark.parametrize("size", [1e-35, 1e-20, 1.0, 1e20, 1e35])
+@pytest.mark.parametrize("wanted", [1, 6, 7])
+def test_float32_gradients_of_any_size_are_those_of_autograd(distance, size, wanted):
+    points, keys = ((size * torch.randn(rows, 19)).requires_grad_() for rows in (9, 40))
+    request = laid_out(points, Support(keys, torch.zeros(40)), Options(distance=distance))
+    found, weights = search.nearest(request, wanted), torch.randn(9, wanted).double()
+    plain = DISTANCES[distance](points.double(), keys.double()).gather(1, found.indices)
+    own, expected = (
+        torch.autograd.grad((weights * d).sum(), (points, keys)) for d in (found.distances, plain)
+    )
+    for a, b in zip(own, expected, strict=True):
+        torch.testing.assert_close(a, b, rtol=1e-5, atol=1e-6 * b.abs().max().item())

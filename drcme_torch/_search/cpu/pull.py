@@ -8,13 +8,13 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..._runtime.compiling import compiled, kernel
+from ..._runtime.compiling import compiled_with_nan, kernel_with_nan
 from ..._runtime.first_order import refuse_second_derivative
 from ..._runtime.kernels import launch
 from .heap import FAR
 from .packing import COSINE, EUCLIDEAN, MANHATTAN, inverse_length
 
-MODERATE = 1e30  # Such numbers neither overflow nor vanish in float32.
+SAFE = 1e30  # Such numbers neither overflow nor vanish in float32.
 
 
 class ScannedDistances(torch.autograd.Function):
@@ -60,7 +60,7 @@ def pulled(
     return torch.from_numpy(by_points), torch.from_numpy(by_keys)
 
 
-@kernel
+@kernel_with_nan
 def _pull_points(
     start: int,
     stop: int,
@@ -73,19 +73,31 @@ def _pull_points(
     by_points: ndarray,
     total: ndarray,
 ) -> None:
+    """Rows are taken in pairs, since reading and writing the total is most of the cost."""
+    wanted = indices.shape[1]
     for q in range(start, stop):
         for c in range(len(total)):
             total[c] = 0
-        for j in range(indices.shape[1]):
-            if 0 < distances[q, j] < FAR and grad[q, j] != 0:
-                key = keys[indices[q, j]]
-                factor = inverse_length(key, metric)
-                _add_pull(total, points[q], key, factor, metric, grad[q, j], distances[q, j])
+        point = points[q]
+        for j in range(0, wanted, 2):
+            k = min(j + 1, wanted - 1)
+            a = _rate(grad[q, j], distances[q, j], metric)
+            b = _rate(grad[q, k], distances[q, k], metric) if k > j else 0.0
+            if a == 0 and b == 0:
+                continue
+            u, v = keys[indices[q, j]], keys[indices[q, k]]
+            if metric == MANHATTAN:
+                for c in range(len(total)):
+                    total[c] += a * np.sign(point[c] - u[c]) + b * np.sign(point[c] - v[c])
+                continue
+            by_u, by_v = inverse_length(u, metric), inverse_length(v, metric)
+            for c in range(len(total)):
+                total[c] += a * (point[c] - u[c] * by_u) + b * (point[c] - v[c] * by_v)
         for c in range(len(total)):
             by_points[q, c] = total[c]
 
 
-@kernel
+@kernel_with_nan
 def _pull_keys(
     start: int,
     stop: int,
@@ -101,38 +113,31 @@ def _pull_keys(
     for q in range(len(points)):
         for j in range(indices.shape[1]):
             row, distance = indices[q, j], distances[q, j]
-            if not (start <= row < stop and 0 < distance < FAR and grad[q, j] != 0):
+            rate = _rate(grad[q, j], distance, metric) if start <= row < stop else 0.0
+            if rate == 0:
                 continue
-            total, point, key, rate = by_keys[row], points[q], keys[row], grad[q, j] / distance
-            if metric == EUCLIDEAN and distance < MODERATE and 1 / MODERATE < abs(rate) < MODERATE:
+            total, point, key = by_keys[row], points[q], keys[row]
+            if metric == MANHATTAN:
+                for c in range(len(total)):
+                    total[c] += rate * np.sign(key[c] - point[c])
+            elif metric == EUCLIDEAN and distance < SAFE and 1 / SAFE < abs(rate) < SAFE:
                 own_rate = by_keys.dtype.type(rate)  # Each term is rounded to this dtype anyway.
                 for c in range(len(total)):
                     total[c] += own_rate * (key[c] - point[c])
-                continue
-            factor, along = inverse_length(key, metric), 1.0
-            if metric == COSINE:
-                # Scaling a key to length 1 removes the part of its gradient along itself.
-                along = 0.0
+            else:
+                factor, along = inverse_length(key, metric), 1.0
+                if metric == COSINE:
+                    # Scaling a key to length 1 removes the part of its gradient along itself.
+                    along = 0.0
+                    for c in range(len(total)):
+                        along += point[c] * key[c] * factor
                 for c in range(len(total)):
-                    along += point[c] * key[c] * factor
-            _add_pull(total, point, key, factor * along, metric, -grad[q, j] * factor, distance)
+                    total[c] += rate * factor * (key[c] * (factor * along) - point[c])
 
 
-@compiled
-def _add_pull(
-    total: ndarray,
-    point: ndarray,
-    key: ndarray,
-    factor: float,
-    metric: int,
-    pull: float,
-    distance: float,
-) -> None:
-    """Add `pull` times the gradient in the point of its distance from `key * factor`."""
-    if metric == MANHATTAN:
-        for c in range(len(total)):
-            total[c] += pull * np.sign(point[c] - key[c])
-    else:
-        pull /= distance
-        for c in range(len(total)):
-            total[c] += pull * (point[c] - key[c] * factor)
+@compiled_with_nan
+def _rate(grad: float, distance: float, metric: int) -> float:
+    """What multiplies a difference, or for Manhattan its sign. Padding and a match pull nothing."""
+    if not 0 < distance < FAR:
+        return 0.0
+    return grad if metric == MANHATTAN else grad / distance
