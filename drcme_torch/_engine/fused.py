@@ -65,7 +65,7 @@ def _estimate(
     if (found := answered(points, support, options, plan, wanted, radii)) is None:
         return None
     result, verdicts = found
-    if not np.count_nonzero(verdicts):
+    if not len(verdicts.nonzero()[0]):
         return result
     is_left, wider = verdicts != ANSWERED, min(GROWTH * wanted, len(support.targets))
     if len(narrow := np.flatnonzero(is_left & (verdicts != UNUSUAL))):

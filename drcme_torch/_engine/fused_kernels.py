@@ -284,12 +284,13 @@ def classify(
         if not len(slopes):
             top, rest = formulas.probabilities(best / votes, guess, num_classes)
             lift = formulas.lift(top, top) if twin >= 0 else 0.0
-            rest = math.log(rest / (1 + lift))
+            shrink = 1 / (1 + lift)
+            rest = math.log(rest * shrink)
             for c in range(num_classes):
                 logs[q, c] = rest
             for s in range(used):
                 own = formulas.probabilities(shares[s] / votes, guess, num_classes)[0]
-                logs[q, classes[s]] = math.log((own + lift * (s == twin)) / (1 + lift))
+                logs[q, classes[s]] = math.log((own + lift * (s == twin)) * shrink)
             continue
 
         by_all = by_votes = all_others = 0.0

@@ -11,7 +11,7 @@ from numba.core.imputils import lower_cast
 from numba.core.typeconv import Conversion
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from .llvm import broadcast, call
+from .llvm import broadcast, call, keep_rolled
 
 WIDTH = 8
 FLOATS, _BITS = ir.VectorType(ir.DoubleType(), WIDTH), ir.VectorType(ir.IntType(1), WIDTH)
@@ -60,11 +60,6 @@ for _wide in (Lanes, Mask):
         lower_cast(_kind, _wide)(_repeated)
 
 
-def keep_rolled(builder: Any) -> None:
-    """Loops over lanes are already wide, so unrolling this function's would only slow LLVM."""
-    builder.function.attributes.add("optsize")
-
-
 def _define(function: Any, operand: Wide, result: Wide, arity: int, emit: Callable) -> None:
     """Teach Numba `function` of operands of which at least one is wide."""
 
@@ -72,7 +67,7 @@ def _define(function: Any, operand: Wide, result: Wide, arity: int, emit: Callab
         return result if operand in kinds and all(_fits(k, operand) for k in kinds) else None
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        keep_rolled(builder)
+        keep_rolled(builder)  # A loop over lanes is wide already.
         pairs = zip(values, signature.args, strict=True)
         return emit(builder, *(context.cast(builder, v, kind, operand) for v, kind in pairs))
 

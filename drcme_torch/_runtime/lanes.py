@@ -21,7 +21,8 @@ from torch import Tensor
 from .compiling import compiled, inlined
 from .elementwise import Value
 from .kernels import launch
-from .lane_type import FLOATS, LANES, MASK, WIDTH, Wide, keep_rolled
+from .lane_type import FLOATS, LANES, MASK, WIDTH, Wide
+from .llvm import keep_rolled
 
 # Up to this many numbers a query, a group may have room for more queries than there are.
 SPARE_ROOM = 2**17

@@ -5,13 +5,26 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 
 def arrays_of(context: Any, builder: Any, signature: Any, arguments: Any, count: int) -> list[Any]:
     """The first `count` arguments of an intrinsic, which are arrays."""
     pairs = zip(signature.args[:count], arguments, strict=False)
     return [context.make_array(kind)(context, builder, value) for kind, value in pairs]
+
+
+def keep_rolled(builder: Any) -> None:
+    """Unroll none of this function's loops, which would slow the compiler more than it gains."""
+    builder.function.attributes.add("optsize")
+
+
+@intrinsic
+def rolled(typing: Any) -> Any:
+    """`keep_rolled`, for a kernel's function to call."""
+    return types.void(), lambda context, builder, *_: keep_rolled(builder)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import math
 from numpy import ndarray
 
 from ..._runtime.compiling import compiled, inlined
+from ..._runtime.llvm import rolled
 from .simd import SLOTS, count_below, shift_in
 
 FAR = 2.0**332  # The distance of padding: finite, so that it makes no NaN in a gradient.
@@ -15,6 +16,7 @@ SHORT_LIST = 512  # Up to this length a sorted list is a faster heap than a bina
 @compiled
 def clear(squares: ndarray, rows: ndarray, radius: float) -> None:
     """Fill it with padding at this distance, so that only nearer rows can enter."""
+    rolled()
     for slot in range(len(squares)):
         squares[slot], rows[slot] = radius * radius if slot < len(squares) - SLOTS else -1.0, 0
 
@@ -67,6 +69,7 @@ def _sink(squares: ndarray, rows: ndarray, size: int, square: float, row: int) -
 @compiled
 def unload(squares: ndarray, rows: ndarray, distances: ndarray, indices: ndarray) -> None:
     """Turn a max-heap of squares into ascending distances."""
+    rolled()
     wanted = len(distances)
     for last in range(wanted - 1, -1, -1):
         top = wanted - 1 - last if wanted <= SHORT_LIST else 0

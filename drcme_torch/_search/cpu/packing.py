@@ -103,15 +103,6 @@ def _median(a: float, b: float, c: float) -> float:
     return max(min(a, b), min(max(a, b), c))
 
 
-@compiled
-def _largest_offset(point: ndarray, centre: ndarray) -> float:
-    """Sizes are ordered as their bits are, and only integers' maximum is vectorised."""
-    bits = 0
-    for c in range(len(centre)):
-        bits = max(bits, np.float64(abs(point[c] - centre[c])).view(np.int64))
-    return np.int64(bits).view(np.float64)
-
-
 @compiled_with_nan
 def load_queries(
     points: ndarray,
@@ -141,7 +132,10 @@ def load_queries(
         far_w = max(far_w, abs(w[c] * by_w - middle))
     extent = _median(far_u, far_v, far_w)
     for lane in range(count):
-        extent = max(extent, _largest_offset(points[queries[space.active[lane]]], centre))
+        point, offset = points[queries[space.active[lane]]], 0.0
+        for c in range(len(centre)):  # A sum is vectorised, where a maximum is not.
+            offset += abs(point[c] - centre[c])
+        extent = max(extent, offset / len(centre))
     scale = float(np.float32(1 / min(extent, 1e37)))
 
     factor = np.float32(1 if metric == MANHATTAN else -2)

@@ -13,6 +13,7 @@ from numpy import ndarray
 
 from ..._runtime.compiling import compiled, compiled_with_nan, inlined, kernel
 from ..._runtime.kernels import launch
+from ..._runtime.llvm import rolled
 from . import heap
 from .packing import (
     EUCLIDEAN,
@@ -138,6 +139,7 @@ def radius_of(exclusions: Exclusions, q: int) -> float:
 @compiled
 def scattering_stride(count: int) -> int:
     """A step that scatters the visits to this many places, or sorted keys would all be kept."""
+    rolled()
     stride = 618 * count // 1000 + 1
     while math.gcd(stride, count) > 1:
         stride += 1
@@ -168,6 +170,7 @@ def _scan(
     indices: ndarray,
     space: Space,
 ) -> None:
+    rolled()
     parts, wanted = distances.shape[1], distances.shape[2]
     inputs = _Inputs(points, keys, metric, exclusions)
     # For more rows, mending a wrong guess might cost more than the guess saves.
@@ -210,6 +213,7 @@ def _activate(
     points: ndarray, queries: ndarray, homes: ndarray, cells: Cells, visit: int, space: Space
 ) -> tuple[int, ndarray]:
     """List the queries that this visit serves; their number, and its cell's rows if it has one."""
+    rolled()
     rows, count = cells.rows, 0
     for j in range(len(queries)):
         if len(rows):
