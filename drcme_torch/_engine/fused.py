@@ -2,7 +2,7 @@
 
 The usual call asks one set of rows on the CPU for float32 class or scalar estimates, and needs no
 gradient but the queries'. It has the default or tuned settings, or for scalars the paper's k and
-rho. Anything else takes the general path, which is also the one that reports bad input.
+rho. Anything else takes the general path's checks and search, which also report bad input.
 """
 
 from collections.abc import Callable
