@@ -37,7 +37,8 @@ class Slopes(NamedTuple):
         """From the gradient in the estimates to that in the distances."""
         given = grad.contiguous().numpy()
         if len(self.known):
-            return self.known * given[:, None]
+            with np.errstate(invalid="ignore"):  # A gradient scaler sends infinities on purpose.
+                return self.known * given[:, None]
         _launched(self.plan, self.found, given, pulled := np.empty_like(self.found.distances))
         return pulled
 

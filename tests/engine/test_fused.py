@@ -300,6 +300,7 @@ def test_each_query_counts_the_rows_of_a_large_mask(queries, rows):
 @pytest.mark.parametrize("kind", [KINDS[0], KINDS[3]], ids=str)
 @pytest.mark.parametrize("distance", ["euclidean", "cosine", "manhattan"])
 @pytest.mark.parametrize("overflow", [math.nan, math.inf])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("to_keys", [False, True])
 def test_an_overflowed_gradient_is_passed_on_to_a_gradient_scaler(
     kind, distance, overflow, to_keys
