@@ -23,6 +23,7 @@ from .._runtime.lanes import (
     width_of,
     zero_like,
 )
+from .._runtime.llvm import rolled
 from .._solvers import scalar
 from .._solvers.classes import share
 from .._solvers.scalar import BOTTOM, BY_BOTTOM, BY_HI, BY_LO, BY_TOP, HI, LO, TOP
@@ -209,20 +210,19 @@ def regress(
 
 
 @compiled
-def _lowest_twin(
-    distances: ndarray, count: int, used: int, shares: ndarray, least: float, rows: ndarray
-) -> int:
+def _lowest_twin(distances: ndarray, shares: ndarray, least: float, rows: ndarray) -> int:
     """The slot of the lowest leading class, if the leaders' rows lie and weigh alike; else -1.
 
-    No tie-break could tell such classes apart. `distances` and `rows` are read as their bits.
+    No tie-break could tell such classes apart. `rows` is the scratch, read as integers.
     """
+    rolled()
     digests, lowest = rows[DIGEST], -1
-    for s in range(used):
+    for s in range(len(shares)):
         digests[s] = 0
-    for i in range(count):
-        slot = rows[SLOT, i]
-        digests[slot] = (digests[slot] * _MIXER + distances[i]) * _MIXER + rows[HI, i]
-    for s in range(used):
+    for i in range(len(distances)):
+        slot, bits = rows[SLOT, i], np.float64(distances[i]).view(np.int64)
+        digests[slot] = (digests[slot] * _MIXER + bits) * _MIXER + rows[HI, i]
+    for s in range(len(shares)):
         if shares[s] >= least:
             if lowest >= 0 and digests[s] != digests[lowest]:
                 return -1
@@ -273,7 +273,7 @@ def classify(
             best, second = max(best, shares[s]), max(second, min(best, shares[s]))
         least, twin = best * (1 - 2 * LEAD), -1
         if used and second >= least:
-            twin = _lowest_twin(distances[q].view(np.int64), count, used, shares, least, integers)
+            twin = _lowest_twin(distances[q, :count], shares[:used], least, integers)
         is_clear = second < least or twin >= 0
         verdicts[q] = verdict if is_clear or verdict != ANSWERED else UNUSUAL
         if not is_clear or (flat and len(slopes)):

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from numpy import ndarray
 
 from ..._runtime.compiling import compiled, inlined
@@ -37,7 +38,7 @@ def offer_all(squares: ndarray, rows: ndarray, new: ndarray, new_rows: ndarray, 
     wanted, spare = len(squares) - SLOTS, len(squares) - 1
     if count > 4 * (wanted + SLOTS) or wanted > SHORT_LIST or squares[wanted - 1] < _EMPTY:
         for i in range(count):
-            offer(squares, rows, new[i], new_rows[i])
+            offer(squares, rows, new[i], np.int64(new_rows[i]))
         return
     # In an empty list, a row's place is the number of nearer ones, or the next that ties left free.
     for i in range(count, count + SLOTS):
