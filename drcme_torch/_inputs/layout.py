@@ -12,7 +12,8 @@ from .options import NUMBERS, Options
 from .request import Column, Request, Support
 
 SMALL_MASK = 2**15
-FEW_TAGS = 8  # So few are compared with every row in less time than it takes to look rows up.
+# So few tags, in so few pairs of a tag and a row, are compared faster than rows are looked up.
+FEW_TAGS, FEW_PAIRS = 8, 2**18
 
 
 def laid_out(queries: Tensor, support: Support, options: Options) -> Request:
@@ -196,12 +197,13 @@ def _counted(masks: Tensor) -> Tensor:
         return masks.sum(1, keepdim=True)
     ones, whole = masks.view(torch.uint8), masks.shape[1] // 128
     sums = ones[:, : 128 * whole].unflatten(1, (128, whole)).sum(1, dtype=torch.uint8)
-    return sums.sum(1, keepdim=True) + ones[:, 128 * whole :].sum(1, keepdim=True)
+    rest = ones[:, 128 * whole :].sum(1, keepdim=True, dtype=torch.uint8)
+    return sums.sum(1, keepdim=True) + rest
 
 
 def totals_by_tag(tags: Tensor, wanted: Tensor, amounts: Tensor) -> Tensor:
     """For each of the `wanted` tags, the sum of the amounts that carry it."""
-    if wanted.numel() <= FEW_TAGS:
+    if wanted.numel() <= FEW_TAGS and wanted.numel() * tags.numel() <= FEW_PAIRS:
         return ((wanted[..., None] == tags) * amounts).sum(-1)
     distinct, inverse = wanted.unique(return_inverse=True)
     slots = torch.searchsorted(distinct, tags).clamp_max(len(distinct) - 1)
