@@ -35,7 +35,8 @@ TOP_CLASSES = 16  # For fitting a temperature, the other classes share their pro
 
 def typical_deviation(targets: Tensor) -> Tensor:
     """For each coordinate, the median of the non-zero distances from the median; 1 if none."""
-    deviations = (targets.double() - lower_median(targets.double())).abs().sort(0).values
+    targets = targets.double()
+    deviations = (targets - lower_median(targets)).abs().sort(0).values
     middle = ((deviations == 0).sum(0, keepdim=True) + len(targets)) // 2
     typical = deviations.gather(0, middle.clamp_max(len(targets) - 1))[0]
     return typical.where(typical > 0, 1)
