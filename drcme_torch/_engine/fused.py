@@ -1,8 +1,8 @@
 """The usual call as a search and one kernel, in place of dozens of tensor operations.
 
-The usual call asks one set of rows on the CPU for float32 class or scalar estimates, and needs no
-gradient but the queries'. It has the default or tuned settings, or for scalars the paper's k and
-rho. Anything else takes the general path's checks and search, which also report bad input.
+The usual call asks one set of rows for float32 class or scalar estimates, and needs no gradient
+but the queries'. It has the default or tuned settings, or for scalars the paper's k and rho.
+Anything else takes the general path's checks and search, which also report bad input.
 """
 
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from .._inputs.options import Options
 from .._inputs.request import Support
 from .._search import METRICS
 from .._search.distances import placed
+from . import fused_cpu, fused_gpu
 from .fused_answer import MOST_ROWS
-from .fused_cpu import answered
 from .fused_kernels import ANSWERED, UNUSUAL
 from .fused_plan import Plan, plan_of
 from .widening import GROWTH
@@ -62,19 +62,20 @@ def _estimate(
     if not 0 < queries.shape[0] * wanted <= MOST_NUMBERS or wanted > MOST_ROWS:
         return None
     points = placed(queries, options) if options.distance == "cosine" else widened(queries)
-    if (found := answered(points, support, options, plan, wanted, radii)) is None:
+    device = fused_cpu if points.is_cpu else fused_gpu
+    if (found := device.answered(points, support, options, plan, wanted, radii)) is None:
         return None
     result, verdicts = found
     if not len(verdicts.nonzero()[0]):
         return result
     is_left, wider = verdicts != ANSWERED, min(GROWTH * wanted, len(support.targets))
     if len(narrow := np.flatnonzero(is_left & (verdicts != UNUSUAL))):
-        some = torch.from_numpy(narrow)
+        some = torch.as_tensor(narrow, device=points.device)
         rest = _estimate(queries[some], support, options, plan, general, wider, verdicts[narrow])
         if rest is not None:
             result[some], is_left[narrow] = rest, False
     if is_left.any():
-        some = torch.from_numpy(np.flatnonzero(is_left))
+        some = torch.as_tensor(np.flatnonzero(is_left), device=points.device)
         result[some] = general(queries[some]).view(-1, *result.shape[1:])
     return result
 
@@ -85,8 +86,7 @@ def _is_usual(queries: Tensor, support: Support) -> bool:
         support.weights is support.mask is support.query_tags is None
         and type(queries) is type(keys) is type(targets) is Tensor
         and (support.checked or _is_like_a_bank(keys, targets))
-        and queries.is_cpu
-        and keys.is_cpu
+        and ((queries.is_cpu and keys.is_cpu) or queries.device == keys.device)
         and queries.layout is torch.strided
         and queries.dtype in _QUERY_DTYPES
         and keys.dtype is torch.float32
@@ -104,7 +104,7 @@ def _is_like_a_bank(keys: Tensor, targets: Tensor) -> bool:
         and keys.ndim == 2
         and keys.numel() > 0
         and keys.is_contiguous()
-        and targets.is_cpu
+        and targets.device == keys.device
         and targets.shape in ((len(keys),), (len(keys), 1))
     )
 

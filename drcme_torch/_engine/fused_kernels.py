@@ -24,6 +24,7 @@ from .._runtime.lanes import (
     zero_like,
 )
 from .._runtime.llvm import rolled
+from .._search import FAR
 from .._solvers import scalar
 from .._solvers.classes import share
 from .._solvers.scalar import BOTTOM, BY_BOTTOM, BY_HI, BY_LO, BY_TOP, HI, LO, TOP
@@ -86,7 +87,8 @@ def _weigh(
         lo[i], hi[i] = weights_of(distances[i], nearest, edges, rule)
         count += any_of(hi[i] > 0)
     is_whole, radius = (hi[len(distances) - 1] == 0) | is_all, edges[3] * (1 + 1e-9) + 1e-100
-    return count, is_flat(nearest, edges[2]) & (rule.decay > 0), where(is_whole, ANSWERED, radius)
+    verdict = where(nearest < FAR, where(is_whole, ANSWERED, radius), UNUSUAL)
+    return count, is_flat(nearest, edges[2]) & (rule.decay > 0), verdict
 
 
 @compiled

@@ -37,7 +37,10 @@ def _options(flags: frozenset[str]) -> dict[str, Any]:
 def kernel(function: Callable[..., Any], flags: frozenset[str] = _FLAGS) -> Any:
     """A function that Python calls. It runs without the GIL, and is cached with all it calls."""
     function.__qualname__ += "_" + _build_key()  # It names the cache's files.
-    jit: Any = functools.partial(numba.njit, nogil=True, **_options(flags))
+    return cached(functools.partial(numba.njit, nogil=True, **_options(flags)), function)
+
+
+def cached(jit: Callable[..., Any], function: Callable[..., Any]) -> Any:
     try:
         return jit(cache=True)(function)
     except RuntimeError:  # No folder is writable.

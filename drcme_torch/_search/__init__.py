@@ -12,7 +12,7 @@ from .._inputs.options import Options
 from .._inputs.request import Column, Request
 from .._runtime.devices import without_autocast
 from .._runtime.elementwise import fixed
-from . import blocks
+from . import blocks, gpu
 from .cpu.heap import FAR
 from .cpu.packing import METRICS
 from .cpu.pull import ScannedDistances
@@ -53,6 +53,9 @@ def nearest(request: Request, wanted: int) -> Neighbours:
             metric = METRICS.index(request.options.distance)
             distances = ScannedDistances.apply(points, keys, distances, indices, metric)
         indices = indices if request.keys.is_shared else indices % request.rows
+    elif _suits_kernels(request) and gpu.serves(request.points, request.options.distance, wanted):
+        distances, indices = _on_the_gpu(request, wanted)
+        distances, beyond = blocks.with_gradient(request, distances, indices), distances[:, -1:]
     else:
         with without_autocast(request.points):
             distances, indices, beyond = blocks.search(request, wanted)
@@ -100,10 +103,7 @@ def _scanned(
 ) -> tuple[ndarray, ndarray]:
     """The indices count through the rows of all supports."""
     assert request.keys is not None
-    given = {} if request.mask is None else {"mask": request.mask.block()}
-    if request.key_tags is not None and request.query_tags is not None:
-        given |= {"key_tags": request.key_tags[0], "query_tags": request.query_tags}
-    exclusions = Exclusions(**{name: tensor.contiguous().numpy() for name, tensor in given.items()})
+    exclusions = Exclusions(**{n: t.contiguous().numpy() for n, t in _exclusions(request).items()})
     array, options, owners = fixed(points).double().numpy(), request.options, request.keys.owners
     if owners is None:
         return searched(array, fixed(keys), wanted, options, exclusions, request.index)
@@ -112,10 +112,27 @@ def _scanned(
     return scan(*inputs, supports, owners.contiguous().numpy())
 
 
+@torch.no_grad()
+def _on_the_gpu(request: Request, wanted: int) -> tuple[Tensor, Tensor]:
+    assert request.keys is not None
+    is_cosine = request.options.distance == "cosine"
+    points = placed(request.points, request.options) if is_cosine else request.points
+    given = _exclusions(request) | {"owners": request.keys.owners}
+    rest = {name: tensor.contiguous() for name, tensor in given.items() if tensor is not None}
+    keys = request.keys.values.contiguous()
+    return gpu.kernels().search(points.contiguous(), keys, wanted, is_cosine, **rest)
+
+
+def _exclusions(request: Request) -> dict[str, Tensor]:
+    given = {} if request.mask is None else {"mask": request.mask.block()}
+    if request.key_tags is not None and request.query_tags is not None:
+        given |= {"key_tags": request.key_tags[0], "query_tags": request.query_tags}
+    return given
+
+
 def _scannable(request: Request) -> bool:
-    return (
-        request.points.is_cpu
-        and request.options.distance in METRICS
-        and request.keys is not None
-        and (request.keys.is_shared or request.key_tags is None)
-    )
+    return request.points.is_cpu and request.options.distance in METRICS and _suits_kernels(request)
+
+
+def _suits_kernels(request: Request) -> bool:
+    return request.keys is not None and (request.keys.is_shared or request.key_tags is None)

@@ -31,6 +31,16 @@ def search(request: Request, wanted: int) -> tuple[Tensor, Tensor, Tensor]:
     return distances[:, :wanted], indices[:, :wanted], last
 
 
+def with_gradient(request: Request, distances: Tensor, indices: Tensor) -> Tensor:
+    """The same distances to these rows, as a function of the queries and keys."""
+    assert request.keys is not None
+    inputs = request.points, request.keys.values
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
+        return distances
+    again = _measure(request, indices, distances).where(distances < FAR, 0)
+    return distances + (again - again.detach())
+
+
 def _by_product(request: Request) -> bool:
     is_shared = request.keys is not None and request.keys.is_shared
     return is_shared and request.options.distance in ("euclidean", "cosine")

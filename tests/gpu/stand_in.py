@@ -64,7 +64,7 @@ def check_devices(function, arguments, keywords):
             raise RuntimeError(f"{function} got tensors on two devices")
 
 
-def launch(kernel, count, arguments):
+def launch(kernel, count, arguments, has_scratch):
     arrays = [a.on_cpu.numpy(force=True) if torch.is_tensor(a) else a for a in arguments]
     for item in range(count):
         kernel(item, item + 1, *arrays)
@@ -77,4 +77,4 @@ for function in (
     *(aten.arange.default, aten.arange.start, aten.randperm.generator),
 ):
     LIBRARY.impl(function, partial(run, function), "PrivateUse1")
-kernels._launch_on_cuda = launch
+kernels.launch_on_cuda = launch

@@ -1,44 +1,65 @@
-"""The kernels compile for CUDA, which needs no GPU."""
+"""The kernels compile for a GPU, which needs none."""
 
 import math
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from cases import Case
 
-from drcme_torch import solve
+from drcme_torch import drcme, solve
+from drcme_torch._engine import fused_answer
+from drcme_torch._runtime import cuda as runtime
 from drcme_torch._runtime import kernels, lanes
 from drcme_torch._solvers import adversary
 
 
-@pytest.mark.skipif(not kernels.has_cuda_extra(), reason="needs the cuda extra")
-def test_every_solver_kernel_compiles_for_cuda(monkeypatch):
-    from numba import cuda, typeof, types
+@pytest.mark.skipif(not runtime.has_cuda_extra(), reason="needs the cuda extra")
+def test_every_numba_kernel_compiles_and_takes_the_words_that_it_is_given(monkeypatch):
+    from numba import cuda, types
 
     launches, device = {}, SimpleNamespace(compute_capability=(8, 0))
     monkeypatch.setattr(cuda.dispatcher, "get_current_device", lambda: device)
 
-    def record(kernel, count, *arguments, work):
-        launches[kernel] = tuple(a.detach().numpy() if torch.is_tensor(a) else a for a in arguments)
-        kernels.launch(kernel, count, *arguments, work=work)
+    def record(kernel, count, *arguments, work, scratch=None):
+        tensors = [torch.as_tensor(a) if hasattr(a, "shape") else a for a in arguments]
+        own = [] if scratch is None else [torch.empty(1, 1, 1, dtype=torch.float64)]
+        launches[kernel] = tensors + own, bool(own)
+        kernels.launch(kernel, count, *arguments, work=work, scratch=scratch)
 
-    for module in (adversary, lanes):
+    for module in (adversary, lanes, fused_answer):
         monkeypatch.setattr(module, "launch", record)
     monkeypatch.setattr(lanes, "has_lanes", lambda tensor: False)
-    for name in ("scalar", "box"):
-        case = Case(name)
-        solve(
-            case.queries.requires_grad_(), case.keys, case.targets, norm=math.inf
-        ).risk.sum().backward()
-    assert len(launches) == 5
-    for kernel, arrays in launches.items():
-        signature = types.void(types.int64, typeof(arrays))
-        ptx, _ = cuda.compile_ptx(kernels.cuda_entry(kernel).py_func, signature, cc=(8, 0))
-        assert ".entry" in ptx
+    for case in map(Case, ("scalar", "box")):
+        case.queries.requires_grad_()
+        solve(*case.data, norm=math.inf).risk.sum().backward()
+    for name in ("scalar", "classes"):
+        case = Case(name, dtype=torch.float32)
+        drcme(*case.data, **case.options)
+    assert len(launches) == 7
+    for kernel, (arguments, has_scratch) in launches.items():
+        entry, signature = runtime.entry_of(kernel, has_scratch), runtime.signature_of(arguments)
+        ptx, _ = cuda.compile_ptx(entry, types.void(*signature), cc=(8, 0))
+        taken = re.findall(r"\.param \.\w(\d+)", re.search(r"\.entry .*?\)", ptx, re.S)[0])
+        words = [1, *runtime.flattened(arguments)[1]]
+        assert taken == ["8" if isinstance(word, bool) else "64" for word in words]
+
+
+@pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
+def test_every_triton_kernel_compiles(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, Path(__file__).with_name("compile_triton.py")]
+    built = subprocess.check_output(command, env=environment, text=True).split()
+    assert built == ["bound", "select", "pull"] * 2
 
 
 def test_without_the_extra_a_launch_names_it(monkeypatch):
-    monkeypatch.setattr(kernels, "has_cuda_extra", lambda: False)
+    monkeypatch.setattr(runtime, "has_cuda_extra", lambda: False)
     with pytest.raises(ImportError, match="cuda12 or cuda13"):
-        kernels._launch_on_cuda(adversary._admit_each, 1, (torch.zeros(1),))
+        runtime.launch_on_cuda(adversary._admit_each, 1, [torch.zeros(1)], False)

@@ -1,0 +1,37 @@
+"""The search on an NVIDIA GPU, in Triton kernels."""
+
+import functools
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Beyond these, the search in plain torch is the quicker one.
+MOST_WANTED, MOST_WIDTH = 512, 2**14
+
+
+def serves(points: Tensor, distance: object, wanted: int) -> bool:
+    """Whether the kernels can find so many rows for these queries."""
+    return (
+        distance in ("euclidean", "cosine")
+        and wanted <= MOST_WANTED
+        and points.shape[-1] <= MOST_WIDTH
+        and runs_triton(points.device)
+    )
+
+
+@functools.cache
+def runs_triton(device: torch.device) -> bool:
+    """PyTorch brings Triton on Linux, and its TF32 products need Ampere or later."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return (
+        is_nvidia and torch.cuda.get_device_capability(device)[0] >= 8 and bool(find_spec("triton"))
+    )
+
+
+@functools.cache
+def kernels() -> Any:
+    """The module that launches them. It imports Triton, which a build for the CPU lacks."""
+    return import_module(".launches", __name__)
