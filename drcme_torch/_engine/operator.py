@@ -4,6 +4,7 @@ How far the search widens depends on the data, so the steps inside cannot be tra
 programs call the operator by its schema, so that must never change.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -95,6 +96,8 @@ def _unpacked(
     return inputs["queries"], Support(**rows, checked=checked), options
 
 
+# Torch asks which module defines an operator, and `inspect` would search every one that is loaded.
+inspect.modulesbyfile[__file__] = __name__
 # The search waits for its results on the host, which a CUDA graph cannot record.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 _SETTINGS = (
