@@ -21,7 +21,7 @@ def check_tensor(name: str, value: Any, device: torch.device | None = None) -> N
         raise ValueError(
             f"{name} must be a tensor, got {type(value).__name__}: use torch.as_tensor"
         )
-    if value.is_complex() or value.layout != torch.strided:
+    if value.dtype.is_complex or value.layout != torch.strided:
         raise ValueError(f"{name} must be dense and real, got {value.dtype}, {value.layout}")
     if device is not None and value.device != device:
         raise ValueError(
@@ -144,6 +144,8 @@ def working_dtype(*tensors: Tensor | None) -> torch.dtype:
 
 def widened(values: Tensor) -> Tensor:
     """The same numbers as float32 or float64."""
+    if values.dtype is torch.float32:
+        return values
     wide_integers = values.itemsize >= 4 and not values.is_floating_point()
     dtype = torch.float64 if wide_integers else working_dtype(values)
     return values if values.dtype == dtype else values.to(dtype)

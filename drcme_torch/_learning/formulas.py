@@ -24,7 +24,7 @@ NOISY = 0.35
 PEER_WEIGHT = 0.5
 # Prototypes' weights have a heavy tail, which keeps pulling a query to its row, as the bank needs.
 # Gaussian weights would be a linear head in other coordinates.
-POWER = 16.0
+POWER = 16
 # A step of the optimiser on a key, and on the scale, counts this many times.
 KEY_GAIN, SCALE_GAIN = 0.7, 6.0
 

@@ -14,6 +14,7 @@ from .formulas import KEY_GAIN, POWER, SCALE_GAIN, query_scale
 
 # Rows times classes times width. Beyond it, a matrix product is faster.
 MOST_WORK = 2**19
+_FLOAT = np.dtype(np.float32)
 Plain = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -38,8 +39,8 @@ class Logs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, points: Tensor, keys: Tensor, log_scale: Tensor, plain: Plain) -> Tensor:
         ctx.save_for_backward(points, keys, log_scale)
-        ctx.plain, ctx.kept = plain, np.empty((2, points.shape[0], keys.shape[0]), np.float32)
-        logs = np.empty_like(ctx.kept[0])
+        shape = points.shape[0], keys.shape[0]
+        ctx.plain, ctx.kept, logs = plain, np.empty((2, *shape), _FLOAT), np.empty(shape, _FLOAT)
         _answer(*_arrays(points, keys, log_scale), ctx.kept, logs)
         return torch.from_numpy(logs)
 
@@ -50,7 +51,7 @@ class Logs(torch.autograd.Function):
             inputs = [t if t.requires_grad else t.detach().requires_grad_() for t in saved]
             return *torch.autograd.grad(ctx.plain(*inputs), inputs, grad, create_graph=True), None
         points, keys, log_scale = _arrays(*saved)
-        grads = np.zeros_like(points), np.zeros_like(keys), np.empty((), np.float32)
+        grads = np.empty(points.shape, _FLOAT), np.empty(keys.shape, _FLOAT), np.empty((), _FLOAT)
         _pull(points, keys, log_scale, ctx.kept, grad.contiguous().numpy(), *grads)
         return *map(torch.from_numpy, grads), None
 
@@ -80,12 +81,11 @@ def _answer(points: ndarray, keys: ndarray, log_scale: float, kept: ndarray, log
             bases[key] = 1 + square
             least = min(least, bases[key])
         for key in range(len(keys)):
-            logs[row, key] = np.float32(-POWER) * math.log(bases[key] / least)
-            weights[key] = math.exp(logs[row, key])
+            weights[key] = (least / bases[key]) ** POWER
             total += weights[key]
         shift = math.log(total)
         for key in range(len(keys)):
-            logs[row, key] -= shift
+            logs[row, key] = np.float32(POWER) * math.log(least / bases[key]) - shift
             weights[key] /= total
 
 
@@ -102,7 +102,12 @@ def _pull(
 ) -> None:
     (exact, slope), gain, by_scale = _scale(log_scale, keys.shape[1]), np.float32(KEY_GAIN), 0.0
     scale = np.float32(exact)
+    for key in range(len(keys)):
+        for c in range(keys.shape[1]):
+            by_keys[key, c] = 0
     for row in range(len(points)):
+        for c in range(keys.shape[1]):
+            by_points[row, c] = 0
         total = 0.0
         for key in range(len(keys)):
             total += grad[row, key]
