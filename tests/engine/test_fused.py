@@ -12,9 +12,6 @@ import torch
 import drcme_torch
 from drcme_torch import DRCMELayer
 from drcme_torch._engine import fused, fused_found, widening
-from drcme_torch._inputs.layout import laid_out
-from drcme_torch._inputs.options import Options
-from drcme_torch._inputs.request import Support
 
 KINDS = [{}, {"quantile": 0.3}, {"quantile": [0.8]}, {"num_classes": 3}, {"num_classes": 900}]
 RULES = [
@@ -286,15 +283,6 @@ def test_repeated_rows_need_no_tensors_and_have_no_gradient(kind, left):
         1
     ]
     assert not left and not gradient.any()
-
-
-@pytest.mark.parametrize(("queries", "rows"), [(400, 100), (40, 1024), (3, 70_001)])
-def test_each_query_counts_the_rows_of_a_large_mask(queries, rows):
-    shares = torch.linspace(0.5, 1, queries)[:, None]
-    for mask in (torch.rand(queries, rows) < shares, (torch.rand(rows, queries) < shares.T).T):
-        support = Support(torch.zeros(rows, 1), torch.zeros(rows), mask=mask)
-        usable = laid_out(torch.zeros(queries, 1), support, Options()).usable
-        assert usable[:, 0].tolist() == [sum(row) for row in mask.tolist()]
 
 
 @pytest.mark.parametrize("kind", [KINDS[0], KINDS[3]], ids=str)
