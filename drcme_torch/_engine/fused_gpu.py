@@ -9,7 +9,7 @@ from torch import Tensor
 from .._inputs.checks import all_finite
 from .._inputs.options import Options
 from .._inputs.request import Support
-from .._runtime.cuda import has_cuda_extra, launch_on_cuda
+from .._runtime.cuda import can_launch, launch_on_cuda
 from .._runtime.first_order import refuse_second_derivative
 from .._search import gpu
 from .fused_kernels import classify, regress, scratch_shape
@@ -23,7 +23,7 @@ def answered(
 ) -> tuple[Tensor, ndarray] | None:
     """As on the CPU. It is also None where the kernels cannot run."""
     keys, classes, key_rows = support.keys, options.num_classes, support.key_rows
-    can_run = gpu.serves(points, options.distance, wanted) and has_cuda_extra()
+    can_run = gpu.serves(points, options.distance, wanted) and can_launch()
     if keys is None or not can_run or (classes or 0) > MOST_CLASSES:
         return None
     points, count, is_cosine = points.contiguous(), points.shape[0], options.distance == "cosine"

@@ -3,6 +3,8 @@
 import functools
 import types
 from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
@@ -23,6 +25,16 @@ _LOADED: dict[tuple[Any, ...], Any] = {}
 def has_cuda_extra() -> bool:
     """numba-cuda 0.30 installs beside numpy 2.5, but cannot compile with it."""
     return find_spec("numba_cuda") is not None and np.lib.NumpyVersion(np.__version__) < "2.5.0"
+
+
+@functools.cache
+def can_launch() -> bool:
+    """For work that tensors can do too. Another package may have left a broken numba-cuda."""
+    try:
+        is_recent = has_cuda_extra() and np.lib.NumpyVersion(version("numba-cuda")) >= "0.30.0"
+        return is_recent and import_module("numba.cuda").is_available()
+    except ImportError:
+        return False
 
 
 def launch_on_cuda(kernel: Any, count: int, arguments: Sequence[Any], has_scratch: bool) -> None:

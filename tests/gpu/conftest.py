@@ -43,7 +43,7 @@ def device(monkeypatch):
     monkeypatch.setattr(_search, "_scannable", lambda request: False)
     monkeypatch.setattr(_search.gpu, "runs_triton", lambda device: True)
     monkeypatch.setattr(fused, "fused_cpu", fused_gpu)
-    monkeypatch.setattr(fused_gpu, "has_cuda_extra", lambda: True)
+    monkeypatch.setattr(fused_gpu, "can_launch", lambda: True)
     monkeypatch.setattr(fused_gpu, "launch_on_cuda", launch)
     with np.errstate(all="ignore"):
         yield torch.device("cpu")

@@ -63,3 +63,9 @@ def test_without_the_extra_a_launch_names_it(monkeypatch):
     monkeypatch.setattr(runtime, "has_cuda_extra", lambda: False)
     with pytest.raises(ImportError, match="cuda12 or cuda13"):
         runtime.launch_on_cuda(adversary._admit_each, 1, [torch.zeros(1)], False)
+
+
+def test_a_broken_numba_cuda_is_not_used(monkeypatch):
+    monkeypatch.setattr(runtime, "has_cuda_extra", lambda: True)
+    monkeypatch.setitem(sys.modules, "numba.cuda", None)
+    assert runtime.can_launch.__wrapped__() is False

@@ -2,7 +2,7 @@
 
 import functools
 from importlib import import_module
-from importlib.util import find_spec
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
@@ -24,11 +24,18 @@ def serves(points: Tensor, distance: object, wanted: int) -> bool:
 
 @functools.cache
 def runs_triton(device: torch.device) -> bool:
-    """PyTorch brings Triton on Linux, and its TF32 products need Ampere or later."""
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return (
-        is_nvidia and torch.cuda.get_device_capability(device)[0] >= 8 and bool(find_spec("triton"))
-    )
+    """PyTorch brings Triton on Linux. It needs a C compiler, and for TF32 Ampere or later."""
+    if (
+        device.type != "cuda"
+        or torch.version.hip
+        or torch.cuda.get_device_capability(device) < (8,)
+    ):
+        return False
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()
+    except (ImportError, RuntimeError, OSError, AssertionError, CalledProcessError):
+        return False
+    return True
 
 
 @functools.cache
