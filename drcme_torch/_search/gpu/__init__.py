@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Beyond these, the search in plain torch is the quicker one.
+# A program sorts by counting, and the bounds' margin grows with the width.
 MOST_WANTED, MOST_WIDTH = 512, 2**14
 
 
