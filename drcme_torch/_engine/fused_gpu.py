@@ -41,7 +41,8 @@ def answered(
     slopes = torch.empty_like(distances) if wants_gradient and not classes else nothing
     given = _answer(inputs, result, slopes, () if classes else (plan.moves,))
     if wants_gradient:
-        result = _Answered.apply(points, keys, (result, slots, is_cosine, inputs, slopes))
+        state = result, points.detach().clone(), slots, is_cosine, inputs, slopes
+        result = _Answered.apply(points, keys, state)
     verdicts = given.cpu().numpy()
     return (result, verdicts) if not verdicts.any() or all_finite(points) else None
 
@@ -58,14 +59,14 @@ def _answer(inputs: tuple[Any, ...], output: Tensor, slopes: Tensor, more: Any =
 class _Answered(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, points: Tensor, keys: Tensor, state: tuple[Any, ...]) -> Tensor:
-        ctx.save_for_backward(points, keys)
+        ctx.save_for_backward(keys)
         result, *ctx.state = state
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         refuse_second_derivative()
-        (points, keys), (slots, is_cosine, inputs, slopes) = ctx.saved_tensors, ctx.state
+        (keys,), (points, slots, is_cosine, inputs, slopes) = ctx.saved_tensors, ctx.state
         factors: Tensor | None = grad.contiguous()
         if grad.ndim == 2:
             _answer(inputs, grad.contiguous(), slopes := torch.empty_like(inputs[0]))

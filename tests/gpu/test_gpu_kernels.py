@@ -99,3 +99,12 @@ def test_the_usual_call_names_a_query_that_is_not_finite(device, options, bad):
     queries[2, 1] = bad
     with pytest.raises(ValueError, match="queries must be finite.*row 2"):
         drcme(queries, keys, (keys[:, 0] > 0).long(), **options)
+
+
+def test_the_queries_may_change_before_the_backward_pass(device):
+    keys, queries = torch.randn(43, 3, device=device).split([40, 3])
+    given = queries.clone().requires_grad_() * 1
+    loss = drcme(given, keys, keys[:, 0]).sum()
+    expected = torch.autograd.grad(loss, given, retain_graph=True)
+    given.detach().zero_()
+    torch.testing.assert_close(torch.autograd.grad(loss, given), expected, atol=0, rtol=0)
