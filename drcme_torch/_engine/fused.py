@@ -12,15 +12,14 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .._inputs.checks import all_finite, are_classes, widened
+from .._inputs.checks import all_finite, are_classes
 from .._inputs.options import Options
 from .._inputs.request import Support
 from .._search import METRICS
-from .._search.distances import placed
-from . import fused_cpu, fused_gpu
-from .fused_answer import MOST_ROWS
+from .fused_answer import can_answer
 from .fused_kernels import ANSWERED, UNUSUAL
 from .fused_plan import Plan, plan_of
+from .fused_usual import answered
 from .widening import GROWTH
 
 # Larger calls are chunked by the general path, whose cost for each call no longer matters.
@@ -59,23 +58,23 @@ def _estimate(
     radii: ndarray | None = None,
 ) -> Tensor | None:
     """(Q,) or (Q, C), from the `wanted` nearest rows of (Q, D) queries, within any `radii`."""
-    if not 0 < queries.shape[0] * wanted <= MOST_NUMBERS or wanted > MOST_ROWS:
+    if not 0 < queries.shape[0] * wanted <= MOST_NUMBERS or not can_answer(queries, plan, wanted):
         return None
-    points = placed(queries, options) if options.distance == "cosine" else widened(queries)
-    device = fused_cpu if points.is_cpu else fused_gpu
-    if (found := device.answered(points, support, options, plan, wanted, radii)) is None:
+    if (found := answered(queries, support, options, plan, wanted, radii)) is None:
         return None
     result, verdicts = found
     if not len(verdicts.nonzero()[0]):
         return result
     is_left, wider = verdicts != ANSWERED, min(GROWTH * wanted, len(support.targets))
     if len(narrow := np.flatnonzero(is_left & (verdicts != UNUSUAL))):
-        some = torch.as_tensor(narrow, device=points.device)
+        some = torch.as_tensor(narrow, device=queries.device)
         rest = _estimate(queries[some], support, options, plan, general, wider, verdicts[narrow])
         if rest is not None:
             result[some], is_left[narrow] = rest, False
     if is_left.any():
-        some = torch.as_tensor(np.flatnonzero(is_left), device=points.device)
+        if not all_finite(queries):  # The error must name the row as the caller counts it.
+            return None
+        some = torch.as_tensor(np.flatnonzero(is_left), device=queries.device)
         result[some] = general(queries[some]).view(-1, *result.shape[1:])
     return result
 

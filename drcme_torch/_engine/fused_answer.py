@@ -1,5 +1,6 @@
-"""Run the fused kernels on NumPy arrays, whose small operations cost less than torch's."""
+"""Run the fused kernels, on the CPU or a GPU."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,22 +8,24 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .._runtime import lanes
+from .._runtime import arrays, cuda, lanes
+from .._runtime.arrays import Array, as_array, as_tensor, empty
 from .._runtime.kernels import launch
 from .fused_kernels import classify, regress, scratch_shape
 from .fused_plan import Plan
 
 NOTHING = np.empty((0, 0))
+_NO_TENSOR = torch.from_numpy(NOTHING)
 MOST_ROWS = 2**12  # For each query. The scratch has room for eight, however few there are.
 
 
 class Found(NamedTuple):
     """The M nearest rows of Q queries."""
 
-    distances: ndarray  # (Q, M), sorted
-    places: ndarray  # (Q, M): where each row's target is
-    targets: ndarray
-    weights: ndarray  # (Q, M) and at most 1, or `NOTHING`
+    distances: Array  # (Q, M), sorted
+    places: Array  # (Q, M): where each row's target is
+    targets: Array
+    weights: Array  # (Q, M) and at most 1, or `NOTHING`
     is_all: bool  # There are no other rows.
 
 
@@ -31,39 +34,58 @@ class Slopes(NamedTuple):
 
     plan: Plan
     found: Found
-    known: ndarray
+    known: Array
 
-    def times(self, grad: Tensor) -> ndarray:
+    def times(self, grad: Tensor) -> Array:
         """From the gradient in the estimates to that in the distances."""
-        given = grad.contiguous().numpy()
-        if len(self.known):
+        given, like = as_array(grad.contiguous()), self.found.distances
+        if not self.plan.num_classes:
             with np.errstate(invalid="ignore"):  # A gradient scaler sends infinities on purpose.
                 return self.known * given[:, None]
-        _launched(self.plan, self.found, given, pulled := np.empty_like(self.found.distances))
+        pulled = empty(like, like.shape)
+        _launch(self.plan, self.found, given, pulled, empty(like, like.shape[:1]))
         return pulled
 
 
+def can_answer(queries: Tensor, plan: Plan, wanted: int) -> bool:
+    """Whether the kernels run on this device, and have room for so many rows a query."""
+    if arrays.on_host(queries):
+        return wanted <= MOST_ROWS
+    fits = math.prod(scratch_shape(wanted, plan.num_classes)) <= cuda.MOST_SCRATCH
+    return fits and cuda.can_launch(queries.device)
+
+
 def answer(
-    plan: Plan, found: Found, dtype: type[np.floating], wants_gradient: bool
-) -> tuple[Tensor, ndarray, Slopes | None]:
-    """The estimates, the kernel's verdict on each, and the slopes."""
-    shape, classes = found.distances.shape, plan.num_classes
-    output = np.empty((shape[0], classes) if classes else shape[0], dtype)
-    known = np.empty(shape) if wants_gradient and not classes else NOTHING
-    verdicts = _launched(plan, found, output, known)
-    slopes = Slopes(plan, found, known) if wants_gradient else None
-    return torch.from_numpy(output), verdicts, slopes
+    plan: Plan, found: Found, dtype: str, wants_gradient: bool
+) -> tuple[Tensor, Array, Slopes | None]:
+    """The estimates, the kernel's verdict on each, which must be `received`, and the slopes."""
+    like, classes = found.distances, plan.num_classes
+    count = like.shape[0]
+    output = empty(like, (count, classes) if classes else (count,), dtype)
+    known = empty(like, like.shape) if wants_gradient and not classes else NOTHING
+    verdicts = np.empty(count) if type(like) is ndarray else cuda.mailbox(count)
+    _launch(plan, found, output, known, verdicts)
+    return as_tensor(output), verdicts, Slopes(plan, found, known) if wants_gradient else None
 
 
-def _launched(plan: Plan, found: Found, output: ndarray, slopes: ndarray) -> ndarray:
-    """Run the kernel for this kind of output; its verdicts."""
-    count, wanted = found.distances.shape
-    verdicts, shape = np.empty(count), scratch_shape(wanted, output.shape[1:])
-    arguments = *found, plan.rule, output, slopes, verdicts
-    work = 10 * count * wanted + output.size // 2
-    if plan.num_classes:
-        launch(classify, count, *arguments, work=work, scratch=lambda: np.empty(shape))
+def received(verdicts: Array, distances: Array) -> ndarray:
+    """The one place where the host waits for the distances' device."""
+    if type(verdicts) is ndarray:
+        return verdicts
+    cuda.wait_for(distances.get_device())
+    return verdicts.numpy()
+
+
+def _launch(plan: Plan, found: Found, output: Array, slopes: Array, verdicts: Array) -> None:
+    (count, wanted), classes = found.distances.shape, plan.num_classes
+    arguments, shape = (*found, plan.rule, output, slopes, verdicts), scratch_shape(wanted, classes)
+    kernel, arguments = (classify, arguments) if classes else (regress, (*arguments, plan.moves))
+    work = count * (10 * wanted + (classes or 1) // 2)
+    if type(output) is not ndarray:
+        tensors = [_NO_TENSOR if type(value) is ndarray else value for value in arguments]
+        cuda.launch_on_cuda(kernel, count, tensors, scratch=shape)
+    elif classes:
+        launch(kernel, count, *arguments, work=work, scratch=lambda: np.empty(shape))
     else:
-        groups, more = lanes.groups_of(count), (*arguments, plan.moves)
-        launch(regress, groups, *more, work=work, scratch=lambda: lanes.workspace(*shape))
-    return verdicts
+        groups = lanes.groups_of(count)
+        launch(kernel, groups, *arguments, work=work, scratch=lambda: lanes.workspace(*shape))

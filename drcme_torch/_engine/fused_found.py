@@ -6,17 +6,17 @@ That serves masks, tags, weights, float64, episodes, any distance, and gradients
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._inputs.checks import widened
 from .._inputs.options import Options
 from .._inputs.request import Request
+from .._runtime.arrays import as_array, as_tensor, library_of
 from .._runtime.elementwise import fixed
 from .._runtime.first_order import refuse_second_derivative
 from .._search import FAR, Neighbours
-from .fused_answer import MOST_ROWS, NOTHING, Found, Slopes, answer
+from .fused_answer import NOTHING, Found, Slopes, answer, can_answer, received
 from .fused_plan import Plan, plan_of
 from .neighbourhood import weights_at
 from .rule import k_of
@@ -28,7 +28,7 @@ LARGEST = 1e40
 
 def shortcut_for(request: Request, options: Options) -> Shortcut | None:
     """None unless one plan serves every query. The options are as the caller gave them."""
-    if not request.points.is_cpu or request.targets.values.ndim > 2:
+    if request.targets.values.ndim > 2:
         return None
     columns = (column for column in (request.targets, request.weights) if column is not None)
     if torch.is_grad_enabled() and any(column.values.requires_grad for column in columns):
@@ -43,22 +43,26 @@ def shortcut_for(request: Request, options: Options) -> Shortcut | None:
 
 def _answered(plan: Plan, request: Request, neighbours: Neighbours) -> tuple[Tensor, Tensor] | None:
     """The estimates, and the positions of the queries that they leave out."""
-    if neighbours.indices.shape[1] > MOST_ROWS or (found := _in_range(request, neighbours)) is None:
-        return None
     distances = neighbours.distances
-    dtype = np.float32 if request.dtype == torch.float32 else np.float64
+    if not can_answer(distances, plan, distances.shape[1]):
+        return None
+    if (found := _in_range(request, neighbours)) is None:
+        return None
+    dtype = "float32" if request.dtype == torch.float32 else "float64"
     result, verdicts, slopes = answer(plan, found, dtype, distances.requires_grad)
     if slopes is not None:
         result = _OfDistances.apply(distances, (result, slopes))
     shape = request.options.estimate_shape(request.target_shape)
-    return result.view(-1, *shape), torch.from_numpy(verdicts.nonzero()[0])
+    left = torch.from_numpy(received(verdicts, distances).nonzero()[0])
+    return result.view(-1, *shape), left.to(distances.device) if len(left) else left
 
 
 def _in_range(request: Request, neighbours: Neighbours) -> Found | None:
     """The rows as arrays. None if any is padding, may be out of order, or has an extreme number."""
     distances, indices, beyond = neighbours
-    values, ends = fixed(distances).contiguous().numpy(), fixed(beyond).numpy()
-    if not (values[:, -1:] <= np.minimum(ends, LARGEST)).all():
+    values, ends = as_array(distances.contiguous()), as_array(beyond)
+    xp, last = library_of(values), values[:, -1:]
+    if not ((last <= ends) & (last <= LARGEST)).all():
         return None
     targets, weights = fixed(request.targets.take(indices)), NOTHING
     if request.options.num_classes:
@@ -66,12 +70,12 @@ def _in_range(request: Request, neighbours: Neighbours) -> Found | None:
     elif (targets := widened(targets)).dtype == torch.float64 and targets.abs().max() > LARGEST:
         return None
     if (given := weights_at(request, indices)) is not None:
-        weights = fixed(given).numpy()
-        weights = weights / weights.max(1, keepdims=True)
+        weights = as_array(given)
+        weights = weights / xp.amax(weights, 1, keepdims=True)
         if not weights.min() > 1 / LARGEST:
             return None
-    places = np.arange(values.size).reshape(values.shape)
-    return Found(values, places, targets.numpy().ravel(), weights, bool(ends[0, 0] >= FAR))
+    places = xp.arange(indices.numel(), device=values.device).reshape(values.shape)
+    return Found(values, places, as_array(targets).ravel(), weights, bool(ends[0, 0] >= FAR))
 
 
 class _OfDistances(torch.autograd.Function):
@@ -79,12 +83,12 @@ class _OfDistances(torch.autograd.Function):
     def forward(ctx: Any, distances: Tensor, state: tuple[Tensor, Slopes]) -> Tensor:
         result, (ctx.plan, (*arrays, ctx.is_all), known) = state
         # As saved tensors, so that a checkpoint can drop them.
-        ctx.save_for_backward(*map(torch.from_numpy, (*arrays, known)))
+        ctx.save_for_backward(*map(as_tensor, (*arrays, known)))
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         refuse_second_derivative()
-        *arrays, known = (tensor.numpy() for tensor in ctx.saved_tensors)
+        *arrays, known = map(as_array, ctx.saved_tensors)
         slopes = Slopes(ctx.plan, Found._make([*arrays, ctx.is_all]), known)
-        return torch.from_numpy(slopes.times(grad)), None
+        return as_tensor(slopes.times(grad)), None

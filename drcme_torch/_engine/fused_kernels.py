@@ -24,6 +24,7 @@ from .._runtime.lanes import (
     zero_like,
 )
 from .._runtime.llvm import rolled
+from .._runtime.teams import leads, meet, own, summed
 from .._search import FAR
 from .._solvers import scalar
 from .._solvers.classes import share
@@ -65,9 +66,9 @@ class Targets(NamedTuple):
     level: float  # Of the quantile, or `scalar.SQUARED`.
 
 
-def scratch_shape(wanted: int, classes: tuple[int, ...]) -> tuple[int, int]:
-    """Of one thread, given the shape of one query's output."""
-    return SLOTS + -(-classes[0] // wanted) if classes else FIELDS, wanted
+def scratch_shape(wanted: int, classes: int | None) -> tuple[int, int]:
+    """Of one thread, or of one team."""
+    return SLOTS + -(-classes // wanted) if classes else FIELDS, wanted
 
 
 @compiled
@@ -83,9 +84,10 @@ def _weigh(
 ) -> tuple[int, Value, Value]:
     """Fill lo and hi. The most rows in reach, whether each query is flat, and its verdict."""
     edges, nearest, count = _edges(distances, rule), distances[0], 0
-    for i in range(len(distances)):
+    for i in own(len(distances)):
         lo[i], hi[i] = weights_of(distances[i], nearest, edges, rule)
         count += any_of(hi[i] > 0)
+    (count,) = summed((count,))
     is_whole, radius = (hi[len(distances) - 1] == 0) | is_all, edges[3] * (1 + 1e-9) + 1e-100
     verdict = where(nearest < FAR, where(is_whole, ANSWERED, radius), UNUSUAL)
     return count, is_flat(nearest, edges[2]) & (rule.decay > 0), verdict
@@ -93,8 +95,9 @@ def _weigh(
 
 @compiled
 def _scale(lo: ndarray, hi: ndarray, weights: ndarray, count: int) -> None:
-    for i in range(count):
+    for i in own(count):
         lo[i], hi[i] = lo[i] * weights[i], hi[i] * weights[i]
+    meet()
 
 
 @compiled
@@ -102,15 +105,18 @@ def _pull_weights(distances: ndarray, rule: Rule, count: int, rows: ndarray, gra
     """From the gradient in lo and hi to that in the distances, with decay and a `rho_spacing`."""
     gamma, rho, edge, _ = _edges(distances, rule)
     by_edge = by_rho = 0.0
-    for i in range(count):
+    for i in own(count):
         inside = edge - distances[i]
         upper = rows[BY_HI, i] * rows[HI, i] * rule.decay / max(inside, 1e-300)
         lower = rows[BY_LO, i] * rows[LO, i] * rule.decay / max(inside - 2 * rho, 1e-300)
         grad[i] = -(upper + lower)
         by_edge += upper + lower
         by_rho += upper - lower
-    for i in range(count, len(grad)):
-        grad[i] = 0
+    for i in own(len(grad) - count):
+        grad[count + i] = 0
+    by_edge, by_rho = summed((by_edge, by_rho))
+    if not leads():
+        return
     by_spacing = spacing_in(distances, gamma, rule) < gamma - distances[0]
     by_rho *= rule.rho * where(by_spacing, rule.stretch, 1.0)
     grad[rule.k - 1] += by_edge + where(by_spacing, -by_rho, by_rho)
@@ -123,27 +129,29 @@ def _pull_radii(rows: ndarray, rule: Rule, theta: float, count: int) -> None:
     """At decay 0: from the gradient in the targets' ends to that in the distances."""
     distances, slopes, by_gamma = rows[DISTANCE], rows[SLOPE], 0.0
     gamma, ratio = gamma_in(distances, rule), rule.rho if rule.rho_unit == RATIO else 0.0
-    for i in range(len(distances)):
+    for i in own(len(distances)):
         slopes[i] = 0
-    for i in range(count):
+    for i in own(count):
         by_budget = where(rows[RADIUS, i] > 0, rows[BY_TOP, i] - rows[BY_BOTTOM, i], 0) / theta
         slopes[i] = where(distances[i] > gamma, -by_budget, 0.0)
         by_gamma += ratio * by_budget - slopes[i]
-    slopes[rule.k - 1] += by_gamma
+    (by_gamma,) = summed((by_gamma,))
+    if leads():
+        slopes[rule.k - 1] += by_gamma
 
 
 @compiled
 def _fill_radii(rows: ndarray, rule: Rule, moves: Targets, count: int) -> None:
     if not rule.decay:
         gamma, rho, _, _ = _edges(rows[DISTANCE], rule)
-        for i in range(count):
+        for i in own(count):
             rows[RADIUS, i] = budget(rows[DISTANCE, i], gamma, rho) / moves.theta
         return
     radius = least = most = zero_like(rows[TARGET, 0])
     if moves.deviations:
         below, above, typical, least, most = local_values(rows[TARGET:], count)
         radius = moves.deviations * formulas.local_radius(below, above, typical)
-    for i in range(count):
+    for i in own(count):
         confined = formulas.confined(radius, rows[TARGET, i], least, most)
         rows[RADIUS, i] = confined if moves.confined else radius
 
@@ -178,18 +186,19 @@ def regress(
         if rule.decay:
             is_usual = lo[0] > LEAST_WEIGHT
             verdict = where(is_usual, verdict, UNUSUAL)
+            meet()
             # An unusual query's lane still holds a problem like any other.
             lo[0], hi[0] = where(is_usual, lo[0], 1), where(is_usual, hi[0], 1)
         if not any_of(verdict == ANSWERED):
             count = 1
         for lane in range(width_of(rows)):
-            own_targets, own_rows = in_lane(near, lane), found[min(lane, size - 1)]
-            for i in range(count):
-                own_targets[i] = targets[own_rows[i]]
-        for i in range(count):
+            lane_targets, lane_rows = in_lane(near, lane), found[min(lane, size - 1)]
+            for i in own(count):
+                lane_targets[i] = targets[lane_rows[i]]
+        for i in own(count):
             near[i] = where(hi[i] > 0, near[i], math.inf)
         _fill_radii(rows, rule, moves, count)
-        for i in range(count):  # As in `load_values`, a row out of reach copies the first.
+        for i in own(count):  # As in `load_values`, a row out of reach copies the first.
             target = where(hi[i] > 0, near[i], near[0])
             radius = where(flat, 0.0, where(hi[i] > 0, radii[i], radii[0]))
             rows[BOTTOM, i], rows[TOP, i] = target - radius, target + radius
@@ -206,7 +215,7 @@ def regress(
             _pull_weights(rows[DISTANCE], rule, count, rows, rows[SLOPE])
         else:
             _pull_radii(rows, rule, moves.theta, count)
-        for i in range(wanted):
+        for i in own(wanted):
             rows[SLOPE, i] = where((verdict == ANSWERED) & ~flat, rows[SLOPE, i], 0.0)
         store(rows[SLOPE], wanted, slopes[group])
 
@@ -257,8 +266,12 @@ def classify(
         used, total, squares = 0, 0.0, 0.0
         if len(weights):
             _scale(lo, hi, weights[q], count)
-        for i in range(count if verdict == ANSWERED and lo[0] > LEAST_WEIGHT else 0):
-            label = labels[indices[q, i]]
+        count = count if verdict == ANSWERED and lo[0] > LEAST_WEIGHT else 0
+        for i in own(count):
+            slots[i] = labels[indices[q, i]]
+        meet()
+        for i in range(count if leads() else 0):
+            label = slots[i]
             slot = slot_of[label]  # Whatever was left there fails this check.
             if not (0 <= slot < used and classes[slot] == label):
                 slot_of[label], classes[used], mandatory[used], in_reach[used] = used, label, 0, 0
@@ -268,18 +281,23 @@ def classify(
             in_reach[slot] += hi[i]
             total += hi[i]
             squares += hi[i] * hi[i]
+        used, total, squares = summed((used, total, squares))
+        for s in own(used):
+            shares[s] = share(mandatory[s], max(total - in_reach[s], 0.0), 1.0)
+        meet()
         votes = best = second = 0.0
         for s in range(used):
-            shares[s] = share(mandatory[s], max(total - in_reach[s], 0.0), 1.0)
             votes += shares[s]
             best, second = max(best, shares[s]), max(second, min(best, shares[s]))
         least, twin = best * (1 - 2 * LEAD), -1
         if used and second >= least:
-            twin = _lowest_twin(distances[q, :count], shares[:used], least, integers)
+            near = distances[q, :count]
+            twin = _lowest_twin(near, shares[:used], least, integers) if leads() else 0
+            (twin,) = summed((twin,))
         is_clear = second < least or twin >= 0
         verdicts[q] = verdict if is_clear or verdict != ANSWERED else UNUSUAL
         if not is_clear or (flat and len(slopes)):
-            for i in range(slopes.shape[1] if len(slopes) else 0):
+            for i in own(slopes.shape[1] if len(slopes) else 0):
                 slopes[q, i] = 0
             continue
         guess = formulas.guess_of(squares, total, num_classes)
@@ -288,27 +306,29 @@ def classify(
             lift = formulas.lift(top, top) if twin >= 0 else 0.0
             shrink = 1 / (1 + lift)
             rest = math.log(rest * shrink)
-            for c in range(num_classes):
+            for c in own(num_classes):
                 logs[q, c] = rest
-            for s in range(used):
-                own = formulas.probabilities(shares[s] / votes, guess, num_classes)[0]
-                logs[q, classes[s]] = math.log((own + lift * (s == twin)) * shrink)
+            for s in own(used):
+                chance = formulas.probabilities(shares[s] / votes, guess, num_classes)[0]
+                logs[q, classes[s]] = math.log((chance + lift * (s == twin)) * shrink)
             continue
 
         by_all = by_votes = all_others = 0.0
-        for c in range(num_classes):
+        for c in own(num_classes):
             by_all += logs[q, c]
         by_guess = by_all / (guess * (1 + num_classes * guess))
-        for s in range(used):
+        for s in own(used):
             by_mandatory[s] = by_vote = logs[q, classes[s]] / (shares[s] / votes + guess)
             by_guess += by_vote - logs[q, classes[s]] / guess
             by_votes += by_vote * shares[s] / votes
-        for s in range(used):
+        by_guess, by_votes = summed((by_guess, by_votes))
+        for s in own(used):
             weight = max(mandatory[s] + total - in_reach[s], 1e-300)
             by_share = (by_mandatory[s] - by_votes) / (votes * weight)
             by_mandatory[s], by_others[s] = by_share * (1 - shares[s]), -by_share * shares[s]
             all_others += by_others[s]
-        for i in range(count):
+        (all_others,) = summed((all_others,))
+        for i in own(count):
             by_concentration = 2 * by_guess * guess * (hi[i] / squares - 1 / total)
             rows[BY_LO, i] = by_mandatory[slots[i]]
             rows[BY_HI, i] = all_others - by_others[slots[i]] + by_concentration

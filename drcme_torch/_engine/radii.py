@@ -18,6 +18,7 @@ from .._runtime.lanes import (
     scatter,
     zero_like,
 )
+from .._runtime.teams import extremes, meet, own, summed
 from .._solvers.adversary import most_in_reach
 from . import formulas
 from .neighbourhood import Neighbourhood, checked_size
@@ -107,18 +108,21 @@ def _local_deviation(targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, 
 @compiled
 def _at_rank(values: ndarray, count: int, rank: Value) -> tuple[Value, Value]:
     """The values at this rank from 0 and at the next, by halving the range of the finite ones."""
+    meet()
     least = most = values[0]
-    for i in range(count):
+    for i in own(count):
         least, most = min(least, values[i]), max(most, where(values[i] < math.inf, values[i], most))
+    least, most = extremes((least, most))
     while True:
         middle = (least + most) / 2
         middle = where(middle < most, middle, least)
         lesser, below, above = 0.0, least, math.inf
-        for i in range(count):
+        for i in own(count):
             is_lesser = values[i] <= middle
             lesser = where(is_lesser, lesser + 1, lesser)
             below = where(is_lesser, max(below, values[i]), below)
             above = where(is_lesser, above, min(above, values[i]))
+        (lesser,), (above, below) = summed((lesser,)), extremes((above, below))
         if not any_of(least < most):
             return least, where(rank + 1 < lesser, least, above)
         least, most = where(rank < lesser, least, above), where(rank < lesser, below, most)
@@ -131,14 +135,16 @@ def local_values(rows: ndarray, count: int) -> tuple[Value, Value, Value, Value,
     `rows[0]` holds the targets, which are infinite out of reach. `rows[1]` is spare.
     """
     values, deviations = rows[0], rows[1]
+    meet()
     lower = upper = zero_like(values[0])  # The ranks of the two middle ones, from 0.
-    for i in range(1, count):
-        is_used = where(values[i] < math.inf, 1.0, 0.0)
-        lower, upper = lower + is_used * (1 - i % 2), upper + is_used * (i % 2)
+    for i in own(count - 1):
+        is_used = where(values[i + 1] < math.inf, 1.0, 0.0)
+        lower, upper = lower + is_used * (i % 2), upper + is_used * (1 - i % 2)
+    lower, upper = summed((lower, upper))
     below, above = _at_rank(values, count, lower)
     above = where(lower < upper, above, below)
     median = (below + above) / 2
-    for i in range(count):
+    for i in own(count):
         deviations[i] = abs(values[i] - median)
     deviation = _at_rank(deviations, count, upper)[0]
     typical, least, most = below, below, above
@@ -159,7 +165,7 @@ def _pick(
         count = most_in_reach(weights[group])
         load(targets[group], count, rows[0])
         load(weights[group], count, rows[1])
-        for i in range(count):
+        for i in own(count):
             rows[0, i] = where(rows[1, i] > 0, rows[0, i], math.inf)
         for column, value in enumerate(local_values(rows, count)):
             row = zero_like(value)

@@ -23,6 +23,7 @@ from .elementwise import Value
 from .kernels import launch
 from .lane_type import FLOATS, LANES, MASK, WIDTH, Wide
 from .llvm import keep_rolled
+from .teams import meet, own
 
 # Up to this many numbers a query, a group may have room for more queries than there are.
 SPARE_ROOM = 2**17
@@ -30,7 +31,12 @@ BYTES = 8 * WIDTH
 
 
 def launch_groups(
-    kernel: Any, *arguments: Any, spaces: Sequence[Sequence[int]], work: int, wide: bool = True
+    kernel: Any,
+    *arguments: Any,
+    spaces: Sequence[Sequence[int]],
+    work: int,
+    wide: bool = True,
+    in_teams: bool = True,
 ) -> None:
     """`launch` over the groups of the first argument's queries, with a workspace of each shape."""
     like, count = arguments[0], len(arguments[0])
@@ -39,7 +45,7 @@ def launch_groups(
     if wide and is_affordable and has_lanes(like):
         count, make = groups_of(count), workspace
     made = [make(count, *shape) for shape in spaces]
-    launch(kernel, count, *arguments, *made, work=work)
+    launch(kernel, count, *arguments, *made, work=work, in_teams=in_teams)
 
 
 def groups_of(queries: int) -> int:
@@ -119,14 +125,15 @@ def group_at(space: ndarray, number: int) -> slice:
 @compiled
 def load(block: ndarray, count: int, values: ndarray) -> None:
     """Fill `values` from the first columns of a group's (G, M). A short one repeats its last."""
-    for i in range(count):
+    for i in own(count):
         values[i] = gathered(values, block[:, i])
+    meet()
 
 
 @compiled
 def store(values: ndarray, count: int, block: ndarray) -> None:
     """The reverse of `load`."""
-    for i in range(count):
+    for i in own(count):
         scatter(values[i], block[:, i])
 
 

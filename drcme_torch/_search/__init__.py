@@ -53,7 +53,7 @@ def nearest(request: Request, wanted: int) -> Neighbours:
             metric = METRICS.index(request.options.distance)
             distances = ScannedDistances.apply(points, keys, distances, indices, metric)
         indices = indices if request.keys.is_shared else indices % request.rows
-    elif _suits_kernels(request) and gpu.serves(request.points, request.options.distance, wanted):
+    elif _suits_the_gpu(request, wanted):
         distances, indices = _on_the_gpu(request, wanted)
         distances, beyond = blocks.with_gradient(request, distances, indices), distances[:, -1:]
     else:
@@ -115,8 +115,7 @@ def _scanned(
 @torch.no_grad()
 def _on_the_gpu(request: Request, wanted: int) -> tuple[Tensor, Tensor]:
     assert request.keys is not None
-    is_cosine = request.options.distance == "cosine"
-    points = placed(request.points, request.options) if is_cosine else request.points
+    points, is_cosine = request.points, request.options.distance == "cosine"
     given = _exclusions(request) | {"owners": request.keys.owners}
     rest = {name: tensor.contiguous() for name, tensor in given.items() if tensor is not None}
     keys = request.keys.values.contiguous()
@@ -132,6 +131,12 @@ def _exclusions(request: Request) -> dict[str, Tensor]:
 
 def _scannable(request: Request) -> bool:
     return request.points.is_cpu and request.options.distance in METRICS and _suits_kernels(request)
+
+
+def _suits_the_gpu(request: Request, wanted: int) -> bool:
+    if request.keys is None or not _suits_kernels(request):
+        return False
+    return gpu.serves(request.points, request.keys.values, request.options.distance, wanted)
 
 
 def _suits_kernels(request: Request) -> bool:

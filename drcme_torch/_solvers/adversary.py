@@ -7,6 +7,7 @@ from .._runtime.compiling import compiled, kernel
 from .._runtime.elementwise import Value, where
 from .._runtime.kernels import launch
 from .._runtime.lanes import any_of, load
+from .._runtime.teams import extremes, meet, own, summed
 
 ROUNDING = 4e-15
 
@@ -59,8 +60,10 @@ def load_weights(los: ndarray, his: ndarray, lo: ndarray, hi: ndarray) -> int:
 def load_values(given: ndarray, hi: ndarray, count: int, values: ndarray) -> None:
     """Fill `values` from a group's (G, M). A row out of reach copies the first, and so is inert."""
     load(given, count, values)
-    for i in range(count):
-        values[i] = where(hi[i] > 0, values[i], values[0])
+    first = values[0]
+    for i in own(count):
+        values[i] = where(hi[i] > 0, values[i], first)
+    meet()
 
 
 @compiled
@@ -69,17 +72,20 @@ def admit(values: ndarray, lo: ndarray, hi: ndarray, count: int) -> tuple[Value,
 
     Admitting the rows above the current mean raises the mean, so a few passes replace a sort.
     """
+    meet()
     largest = threshold = values[0]
-    for i in range(count):
+    for i in own(count):
         largest, threshold = max(largest, values[i]), min(threshold, values[i])
+    threshold, largest = extremes((threshold, largest))
     least_admitted = best = best_mass = threshold
     rising = threshold <= largest
     for step in range(count + 2):  # Each pass but the last two drops a row.
         total = mass = 0.0
-        for i in range(count):
+        for i in own(count):
             weight = where(values[i] >= threshold, hi[i], lo[i])
             total += weight * values[i]
             mass += weight
+        total, mass = summed((total, mass))
         mean = total / mass
         if step:
             rising &= mean >= best - ROUNDING * abs(mean)

@@ -24,6 +24,7 @@ from .._runtime.lanes import (
     scatter,
     store,
 )
+from .._runtime.teams import extremes, meet, own, summed
 from .adversary import admit, load_values, load_weights
 from .problem import Optimum, mixed
 
@@ -116,7 +117,7 @@ def _line(
 ) -> tuple[Value, Value, Value]:
     """A cut's slope, its intercept at `origin`, and its total weight."""
     slope = intercept = mass = 0.0
-    for i in range(count):
+    for i in own(count):
         loss, at_top = _worst_end(rows[BOTTOM, i], rows[TOP, i], level, beta)
         weight = where(loss >= threshold, rows[HI, i], rows[LO, i])
         end = where(at_top, rows[TOP, i], rows[BOTTOM, i])
@@ -124,12 +125,13 @@ def _line(
         slope += weight * row_slope
         intercept += weight * row_intercept
         mass += weight
+    slope, intercept, mass = summed((slope, intercept, mass))
     return slope / mass, intercept / mass, mass
 
 
 @compiled_in_order
 def _cut(rows: ndarray, count: int, level: Value, origin: Value, beta: Value) -> _Cut:
-    for i in range(count):
+    for i in own(count):
         rows[LOSS, i] = _worst_end(rows[BOTTOM, i], rows[TOP, i], level, origin + beta)[0]
     threshold = admit(rows[LOSS], rows[LO], rows[HI], count)[0]
     slope, intercept, _ = _line(rows, count, level, origin + beta, threshold, origin)
@@ -149,10 +151,12 @@ def _either(mask: Value, a: _Cut, b: _Cut) -> _Cut:
 @compiled_in_order
 def minimum_of(rows: ndarray, count: int, level: Value) -> Minimum:
     """Of the problems in the first `count` columns of a workspace."""
+    meet()
     bottom, top, is_squared = rows[BOTTOM], rows[TOP], level == SQUARED
     origin, least, most = (bottom[0] + top[0]) / 2, bottom[0], top[0]
-    for i in range(count):
+    for i in own(count):
         least, most = min(least, bottom[i]), max(most, top[i])
+    least, most = extremes((least, most))
     margin = max(max(most - least, abs(origin) * 1e-9), 1e-150)
     left = _cut(rows, count, level, origin, least - origin - margin)
     right = _cut(rows, count, level, origin, most - origin + margin)
@@ -193,13 +197,13 @@ def differentiate(rows: ndarray, count: int, level: Value, found: Minimum, grad:
     # Cuts that differ by rounding alone are one piece: dividing by their bend would give noise.
     on_kink = ~(level == SQUARED) | ((mix > 0) & (mix < 1) & (bend * abs(bend) > 1e-20 * left[1]))
     for field in range(BY_BOTTOM, FIELDS):
-        for i in range(count):
+        for i in own(count):
             rows[field, i] = 0
     for side in range(2):
         (_, risk, mass), (at, threshold) = right if side else left, cuts[side]
         # On a kink the two cuts' risks stay equal; elsewhere beta is the worst case's mean.
         scale = grad * where(on_kink, (1 - 2 * side) / bend, 1 - mix if side else mix) / mass
-        for i in range(count):
+        for i in own(count):
             worst, at_top = _worst_end(rows[BOTTOM, i], rows[TOP, i], level, at)
             offset = where(at_top, rows[TOP, i], rows[BOTTOM, i]) - beta
             slope, loss = _piece(offset, at_top, level)

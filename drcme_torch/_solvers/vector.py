@@ -36,6 +36,7 @@ def minimise(problem: Problem, norm: float) -> Optimum:
             spaces=interior_point.spaces_for(rows, outputs),
             work=100 * targets.numel(),
             wide=outputs <= MOST_OUTPUTS_IN_LANES,
+            in_teams=False,
         )
         if (gap := summary[:, 0].max().item()) <= interior_point.ACCEPTED_GAP:
             break

@@ -22,6 +22,6 @@ def compile_only(kernel, *values, grid, warmup, **options):
 JITFunction.run = compile_only
 points, keys, tags = torch.zeros(20, 70), torch.zeros(50, 70), torch.zeros(50).long()
 found = launches.search(points, keys, 9, False, None, tags[None] > 0, tags, tags)
-launches.pulled(points, keys, False, found, found[0], points[0])
+launches.pulled(points, keys, "euclidean", *found, found[0])
 launches.search(points.double(), keys[None], 9, True, tags)
-launches.pulled(points.double(), keys, True, found, found[0], None)
+launches.pulled(points.double(), keys, "cosine", *found, found[0])

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from drcme_torch import _search
-from drcme_torch._engine import fused, fused_gpu
+from drcme_torch._runtime import arrays
+from drcme_torch._runtime import cuda as runtime
 
 
 def pytest_addoption(parser):
@@ -35,15 +36,16 @@ def device(monkeypatch):
         yield torch.device("cuda", 0)
         return
 
-    def launch(kernel, count, arguments, has_scratch):
-        *shared, scratch = (a.numpy(force=True) if torch.is_tensor(a) else a for a in arguments)
-        for item in range(count):
-            kernel(item, item + 1, *shared, scratch[item])
+    def launch(kernel, count, arguments, scratch):
+        given = [a.numpy(force=True) if torch.is_tensor(a) else a for a in arguments]
+        kernel(0, count, *given, np.empty(scratch))
 
     monkeypatch.setattr(_search, "_scannable", lambda request: False)
     monkeypatch.setattr(_search.gpu, "runs_triton", lambda device: True)
-    monkeypatch.setattr(fused, "fused_cpu", fused_gpu)
-    monkeypatch.setattr(fused_gpu, "can_launch", lambda: True)
-    monkeypatch.setattr(fused_gpu, "launch_on_cuda", launch)
+    monkeypatch.setattr(arrays, "on_host", lambda tensor: False)
+    monkeypatch.setattr(runtime, "can_launch", lambda device: True)
+    monkeypatch.setattr(runtime, "launch_on_cuda", launch)
+    monkeypatch.setattr(runtime, "mailbox", lambda count: torch.empty(count, dtype=torch.float64))
+    monkeypatch.setattr(runtime, "wait_for", lambda index: None)
     with np.errstate(all="ignore"):
         yield torch.device("cpu")

@@ -64,7 +64,7 @@ def check_devices(function, arguments, keywords):
             raise RuntimeError(f"{function} got tensors on two devices")
 
 
-def launch(kernel, count, arguments, has_scratch):
+def launch(kernel, count, arguments, in_teams):
     arrays = [a.on_cpu.numpy(force=True) if torch.is_tensor(a) else a for a in arguments]
     for item in range(count):
         kernel(item, item + 1, *arrays)

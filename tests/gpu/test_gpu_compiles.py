@@ -16,7 +16,7 @@ from cases import Case
 from drcme_torch import drcme, solve
 from drcme_torch._engine import fused_answer
 from drcme_torch._runtime import cuda as runtime
-from drcme_torch._runtime import kernels, lanes
+from drcme_torch._runtime import cuda_entry, kernels, lanes
 from drcme_torch._solvers import adversary
 
 
@@ -27,11 +27,10 @@ def test_every_numba_kernel_compiles_and_takes_the_words_that_it_is_given(monkey
     launches, device = {}, SimpleNamespace(compute_capability=(8, 0))
     monkeypatch.setattr(cuda.dispatcher, "get_current_device", lambda: device)
 
-    def record(kernel, count, *arguments, work, scratch=None):
+    def record(kernel, count, *arguments, scratch=None, **options):
         tensors = [torch.as_tensor(a) if hasattr(a, "shape") else a for a in arguments]
-        own = [] if scratch is None else [torch.empty(1, 1, 1, dtype=torch.float64)]
-        launches[kernel] = tensors + own, bool(own)
-        kernels.launch(kernel, count, *arguments, work=work, scratch=scratch)
+        launches[kernel] = cuda_entry.layouts_of(tensors), scratch is not None
+        kernels.launch(kernel, count, *arguments, scratch=scratch, **options)
 
     for module in (adversary, lanes, fused_answer):
         monkeypatch.setattr(module, "launch", record)
@@ -43,12 +42,13 @@ def test_every_numba_kernel_compiles_and_takes_the_words_that_it_is_given(monkey
         case = Case(name, dtype=torch.float32)
         drcme(*case.data, **case.options)
     assert len(launches) == 7
-    for kernel, (arguments, has_scratch) in launches.items():
-        entry, signature = runtime.entry_of(kernel, has_scratch), runtime.signature_of(arguments)
+    for kernel, (layouts, has_scratch) in launches.items():
+        entry = cuda_entry.entry_of(kernel, has_scratch)
+        signature = cuda_entry.signature_of(cuda_entry.kinds_of(layouts))
         ptx, _ = cuda.compile_ptx(entry, types.void(*signature), cc=(8, 0))
         taken = re.findall(r"\.param \.\w(\d+)", re.search(r"\.entry .*?\)", ptx, re.S)[0])
-        words = [1, *runtime.flattened(arguments)[1]]
-        assert taken == ["8" if isinstance(word, bool) else "64" for word in words]
+        assert len(taken) == 3 + len(cuda_entry.words_of(layouts)[0]) and set(taken) <= {"8", "64"}
+        assert "shfl.sync" in ptx
 
 
 @pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
@@ -62,10 +62,10 @@ def test_every_triton_kernel_compiles(tmp_path):
 def test_without_the_extra_a_launch_names_it(monkeypatch):
     monkeypatch.setattr(runtime, "has_cuda_extra", lambda: False)
     with pytest.raises(ImportError, match="cuda12 or cuda13"):
-        runtime.launch_on_cuda(adversary._admit_each, 1, [torch.zeros(1)], False)
+        runtime.launch_on_cuda(adversary._admit_each, 1, [torch.zeros(1)])
 
 
 def test_a_broken_numba_cuda_is_not_used(monkeypatch):
     monkeypatch.setattr(runtime, "has_cuda_extra", lambda: True)
     monkeypatch.setitem(sys.modules, "numba.cuda", None)
-    assert runtime.can_launch.__wrapped__() is False
+    assert runtime.can_launch.__wrapped__(torch.device("cuda")) is False

@@ -3,7 +3,7 @@
 The rows are dealt out in turn to G *groups* of 16, so that neighbours which are stored together
 fall in different groups. A query's line of the workspace holds the 16 G bounds, group by group,
 then the least of each group, then the query's own squared length. All are float32 bits, which
-are ordered as integers.
+are ordered as integers. The end of the line is `select`'s own.
 """
 
 import triton
@@ -14,12 +14,20 @@ GROUP = tl.constexpr(16)
 LARGEST = tl.constexpr(1e30)
 UNDERFLOW = tl.constexpr(1e-30)
 EXCLUDED = tl.constexpr(0x7F800000)  # Infinity.
+# Three products of bfloat16 halves, which drop 3 * 2^-16 of the two lengths' product.
+PRECISION = tl.constexpr("ieee" if triton.knobs.runtime.interpret else "bf16x3")
+
+
+def line_length(count: int, room: int) -> int:
+    """A multiple of 16, so that each line is aligned."""
+    groups = -(-count // GROUP.value)
+    return (groups + (groups + 4 * room) // GROUP.value + 1) * GROUP.value
 
 
 @triton.constexpr_function
 def rounding(width: int) -> float:
     """The most that a square is off, as a share of the two squared lengths from the centre."""
-    return 2 * (width + 64) * 2.0**-23
+    return 2 * (width + 256) * 2.0**-23
 
 
 @triton.jit
@@ -39,7 +47,23 @@ def inverse_lengths(
     for left in range(0, WIDTH, COLUMNS):
         block = loaded(keys, rows, is_row, left + tl.arange(0, COLUMNS), WIDTH).to(tl.float64)
         squares += tl.sum(block * block, 1)
-    return (1 / tl.sqrt(tl.where(squares > 0, squares, 1.0)))[:, None]
+    return tl.where(squares > 0, 1 / tl.sqrt(squares), 0.0)[:, None]
+
+
+@triton.jit
+def _rough_scales(
+    keys: tl.tensor, rows: tl.tensor, is_row: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """What brings each key to a size whose square float32 can hold, as a column."""
+    if keys.dtype.element_ty == tl.float64:
+        scales = inverse_lengths(keys, rows, is_row, WIDTH, COLUMNS)
+    else:
+        sizes = tl.full(rows.shape, UNDERFLOW, tl.float32)
+        for left in range(0, WIDTH, COLUMNS):
+            block = loaded(keys, rows, is_row, left + tl.arange(0, COLUMNS), WIDTH)
+            sizes = tl.maximum(sizes, tl.max(tl.abs(block), 1))
+        scales = (1 / tl.minimum(sizes, LARGEST))[:, None]
+    return scales
 
 
 @triton.jit
@@ -85,7 +109,8 @@ def bound(
     if owners is not None:
         keys += tl.load(owners + first) * count * WIDTH
     if COSINE:
-        scales = inverse_lengths(keys, rows, is_row, WIDTH, COLUMNS)
+        key_scales = _rough_scales(keys, rows, is_row, WIDTH, COLUMNS)
+        point_scales = _rough_scales(points, own, is_query, WIDTH, COLUMNS)
 
     products = tl.zeros((ROWS, QUERIES), tl.float32)
     key_squares, point_squares = tl.zeros((ROWS,), tl.float32), tl.zeros((QUERIES,), tl.float32)
@@ -94,13 +119,23 @@ def bound(
         some_keys = loaded(keys, rows, is_row, columns, WIDTH)
         some_points = loaded(points, own, is_query, columns, WIDTH)
         if COSINE:
-            k, p = (some_keys * scales).to(tl.float32), some_points.to(tl.float32)
+            k, p = (
+                (some_keys * key_scales).to(tl.float32),
+                (some_points * point_scales).to(tl.float32),
+            )
         else:
             centre = _centre(keys, count, columns, WIDTH)
             k, p = (some_keys - centre).to(tl.float32), (some_points - centre).to(tl.float32)
-        products = tl.dot(k, tl.trans(p), products, input_precision="tf32x3")
+        products = tl.dot(k, tl.trans(p), products, input_precision=PRECISION)
         key_squares += tl.sum(k * k, 1)
         point_squares += tl.sum(p * p, 1)
+    if COSINE:
+        products *= tl.rsqrt(tl.maximum(key_squares, UNDERFLOW))[:, None]
+        products *= tl.rsqrt(tl.maximum(point_squares, UNDERFLOW))[None, :]
+        key_squares, point_squares = (
+            (key_squares > 0).to(tl.float32),
+            (point_squares > 0).to(tl.float32),
+        )
 
     lengths = key_squares[:, None] + point_squares[None, :]
     squares = lengths * (1 - rounding(WIDTH)) - 2 * products - UNDERFLOW

@@ -1,14 +1,20 @@
-"""Launch the kernels. Tensors are contiguous, and for the cosine the points have length 1."""
+"""Launch the kernels. All tensors are contiguous."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .bounds import GROUP, bound
+from ..._runtime.cuda import stream_of
+from .bounds import bound, line_length
 from .pull import pull
 from .select import select
 
 WORK_NUMBERS = 2**27  # The bounds that are held at once.
 TILE_ROWS = 128
+
+_BUILT: dict[tuple[Any, ...], Any] = {}
 
 
 def search(
@@ -25,9 +31,8 @@ def search(
 
     The mask is (1, N) or (Q, N).
     """
-    (queries, width), count = points.shape, keys.shape[-2]
-    groups, room = -(-count // GROUP.value), 2 * wanted + 32
-    length = (groups + groups // GROUP.value + 1) * GROUP.value  # So that each line is aligned.
+    (queries, width), count, room = points.shape, keys.shape[-2], 2 * wanted + 32
+    length = line_length(count, room)
     size = max(1, WORK_NUMBERS // length)
     if queries > size:
         own_masks = mask is not None and len(mask) > 1
@@ -41,44 +46,52 @@ def search(
         return torch.cat([d for d, _ in parts]), torch.cat([i for _, i in parts])
 
     work = points.new_empty((queries, length), dtype=torch.int32)
-    together = 64 if queries > 16 and owners is None else 16
+    together = 16 if queries <= 16 or owners is not None else 64 if queries <= 64 else 128
     tiles = -(-queries // (together if owners is None else 1)) * -(-count // TILE_ROWS)
     stride = 0 if mask is None or len(mask) == 1 else count
     with torch.cuda.device(points.get_device()):
-        bound[(tiles,)](
-            *(points, keys, owners, mask, key_tags, query_tags, work),
-            *(queries, count, length, stride),
-            *(width, is_cosine, together, TILE_ROWS, 32 if width > 16 else 16),
-            num_warps=8,
-        )
-        pools = points.new_empty((queries, 2 * room), dtype=torch.float64)
-        distances = pools.new_empty((queries, wanted))
+        tensors = points, keys, owners, mask, key_tags, query_tags, work
+        tile = together, TILE_ROWS, 32 if width > 16 else 16
+        _launch(bound, tiles, tensors, (queries, count, length, stride), (width, is_cosine, *tile))
+        distances = points.new_empty((queries, wanted), dtype=torch.float64)
         indices = points.new_empty((queries, wanted), dtype=torch.int64)
-        select[(queries,)](
-            *(points, keys, owners, work, pools, distances, indices),
-            *(count, length, wanted, room, width, is_cosine, _columns(width)),
-            num_warps=8,
-        )
+        found = points, keys, owners, work, distances, indices
+        constants = width, is_cosine, _columns(width)
+        _launch(select, queries, found, (count, length, wanted, room), constants)
     return distances, indices
 
 
 def pulled(
-    points: Tensor,
-    keys: Tensor,
-    is_cosine: bool,
-    found: tuple[Tensor, Tensor],
-    slopes: Tensor,
-    factors: Tensor | None,
+    points: Tensor, keys: Tensor, distance: str, distances: Tensor, indices: Tensor, slopes: Tensor
 ) -> Tensor:
-    """The gradient in the points, from each one's (M,) slopes in its distances times its factor."""
+    """The gradient in the points, from each one's (M,) slopes in its distances."""
     (queries, width), by_points = points.shape, torch.empty_like(points)
-    columns = _columns(width)
+    tensors, columns = (points, keys, distances, indices, slopes, by_points), _columns(width)
     with torch.cuda.device(points.get_device()):
-        pull[(queries, -(-width // columns))](
-            *(points, keys, *found, slopes, factors, by_points, slopes.shape[1]),
-            *(width, is_cosine, columns),
-        )
+        programs, constants = queries * -(-width // columns), (width, distance == "cosine", columns)
+        _launch(pull, programs, tensors, slopes.shape[1:], constants, warps=4)
     return by_points
+
+
+def _launch(
+    kernel: Any,
+    programs: int,
+    tensors: Sequence[Any],
+    numbers: Sequence[int],
+    constants: tuple[int, ...],
+    warps: int = 8,
+) -> None:
+    """Triton takes longer to look up a compiled kernel than the kernel does to run.
+
+    No kernel may be specialised on its `numbers`.
+    """
+    index = tensors[0].get_device()
+    kinds = [t if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors]
+    key = kernel.fn, index, warps, constants, *kinds
+    if (built := _BUILT.get(key)) is None:
+        _BUILT[key] = kernel[(programs,)](*tensors, *numbers, *constants, num_warps=warps)
+    else:
+        built[programs, 1, 1](*tensors, *numbers, *constants, stream=stream_of(index))
 
 
 def _columns(width: int) -> int:

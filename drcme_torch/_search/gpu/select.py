@@ -21,7 +21,6 @@ def select(
     keys: tl.tensor,
     owners: tl.tensor,
     work: tl.tensor,
-    pools: tl.tensor,
     distances: tl.tensor,
     indices: tl.tensor,
     count: tl.tensor,
@@ -34,7 +33,8 @@ def select(
 ) -> None:
     """A pool has `room` distances and then their rows: the nearest so far, and some new ones."""
     query, groups = tl.program_id(0).to(tl.int64), tl.cdiv(count, GROUP)
-    line, pool = work + query * length, pools + query * 2 * room
+    line, point = work + query * length, points + query * WIDTH
+    pool = (line + length - 4 * room).to(tl.pointer_type(tl.float64))
     distances, indices = distances + query * wanted, indices + query * wanted
     if owners is not None:
         keys += tl.load(owners + query) * count * WIDTH
@@ -50,9 +50,7 @@ def select(
         for top in range(0, new, ROWS):
             slots = top + tl.arange(0, ROWS)
             rows = tl.load(line + done + slots, slots < new, 0)
-            lengths = _measured(
-                points + query * WIDTH, keys, rows, slots < new, WIDTH, COSINE, COLUMNS
-            )
+            lengths = _measured(point, keys, rows, slots < new, WIDTH, COSINE, COLUMNS)
             tl.store(pool + kept + slots, lengths, slots < new)
             tl.store(pool + room + kept + slots, rows, slots < new)
         tl.debug_barrier()
@@ -128,27 +126,46 @@ def _measured(
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """A query that is not finite is at FAR from every row."""
-    scales = inverse_lengths(keys, rows, is_row, WIDTH, COLUMNS) if COSINE else 1.0
+    own_scale, scales = scales_of(point, keys, rows, is_row, WIDTH, COSINE, COLUMNS)
     squares = tl.zeros((ROWS, COLUMNS), tl.float64)
     for left in range(0, WIDTH, COLUMNS):
-        gaps = differences(point, keys, rows, is_row, scales, left + tl.arange(0, COLUMNS), WIDTH)
+        own, others = both_of(point, keys, rows, is_row, left + tl.arange(0, COLUMNS), WIDTH)
+        gaps = own * own_scale - others * scales
         squares += gaps * gaps
     lengths, far = tl.sqrt(tl.sum(squares, 1)), tl.full((ROWS,), FAR, tl.float64)
     return tl.where(lengths < far, lengths, far)
 
 
 @triton.jit
-def differences(
+def scales_of(
     point: tl.tensor,
     keys: tl.tensor,
     rows: tl.tensor,
     is_row: tl.tensor,
-    scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    COSINE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """What the point and the rows are multiplied by before they are compared."""
+    own, others = tl.full((1, 1), 1.0, tl.float64), tl.full((ROWS, 1), 1.0, tl.float64)
+    if COSINE:
+        own = inverse_lengths(point, tl.arange(0, 1), tl.arange(0, 1) == 0, WIDTH, COLUMNS)
+        others = inverse_lengths(keys, rows, is_row, WIDTH, COLUMNS)
+    return own, others
+
+
+@triton.jit
+def both_of(
+    point: tl.tensor,
+    keys: tl.tensor,
+    rows: tl.tensor,
+    is_row: tl.tensor,
     columns: tl.tensor,
     WIDTH: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
+    """These columns of the point and of the rows, in float64."""
     own = tl.load(point + columns, columns < WIDTH, 0.0).to(tl.float64)
-    return own[None, :] - loaded(keys, rows, is_row, columns, WIDTH).to(tl.float64) * scales
+    return own[None, :], loaded(keys, rows, is_row, columns, WIDTH).to(tl.float64)
 
 
 @triton.jit

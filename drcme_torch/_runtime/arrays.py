@@ -1,0 +1,36 @@
+"""What kernels work on: NumPy arrays, whose small operations cost less, or on a GPU tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from .elementwise import fixed
+
+Array = Any
+
+
+def on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def as_array(tensor: Tensor) -> Array:
+    """The same numbers, with no gradient."""
+    return fixed(tensor).numpy() if on_host(tensor) else fixed(tensor)
+
+
+def as_tensor(array: Array) -> Tensor:
+    return torch.from_numpy(array) if type(array) is ndarray else array
+
+
+def library_of(array: Array) -> Any:
+    """For the functions that NumPy and torch have in common."""
+    return np if type(array) is ndarray else torch
+
+
+def empty(like: Array, shape: tuple[int, ...], dtype: str = "float64") -> Array:
+    if type(like) is ndarray:
+        return np.empty(shape, dtype)
+    return like.new_empty(shape, dtype=getattr(torch, dtype))
