@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -29,6 +30,11 @@ OTHERS: dict[str, Callable[[], Iterable[goals.Row]]] = {
     "losses": sweeps.losses,
     "growth": sweeps.growth,
     "cuda": gpu.against_cdist,
+    "cuda-features": partial(sweeps.features, "cuda"),
+    "cuda-inputs": partial(sweeps.inputs, "cuda"),
+    "cuda-tables": partial(sweeps.tables, "cuda"),
+    "cuda-calls": partial(sweeps.calls, "cuda"),
+    "cuda-training": gpu.against_linear,
 }
 
 

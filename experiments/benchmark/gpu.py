@@ -5,10 +5,11 @@ from functools import partial
 
 import torch
 
+from ..digits import Encoder
 from . import peers
 from .goals import Row
 from .timing import as_call, side_by_side
-from .workloads import embeddings, filled, targets_for
+from .workloads import embeddings, filled, targets_for, training_step
 
 BANKS = (
     ("noise", 1000, 64),
@@ -42,3 +43,12 @@ def against_cdist() -> Iterator[Row]:
             ]
             cells = [f"{own:.2f} ({other / own:.1f}×)" for own, other in times]
             yield f"{rows:,} × {width}", f"{batch:,}", *cells
+
+
+def against_linear() -> Iterator[Row]:
+    """The milliseconds of one MNIST step, and how much longer it takes with the layer."""
+    yield "linear head", "the swap", "`head.loss`", "`head.loss`, with prototypes"
+    encoder = Encoder().cuda()
+    steps = [training_step(encoder, route) for route in ("linear", "swap", "loss", "both")]
+    other, *times = side_by_side(*steps, seconds=0.05, rounds=9)
+    yield f"{other:.2f}", *(f"{own / other - 1:+.0%}" for own in times)

@@ -52,12 +52,13 @@ def sizes() -> Iterator[Row]:
             yield f"{rows:,} × {width}, {kind}", "backward" if backward else "forward", *cells
 
 
-def features() -> Iterator[Row]:
+def features(device: str = "cpu") -> Iterator[Row]:
     """Milliseconds of each feature, for 256 queries on 20,000 × 64."""
     yield "feature", "layer", "layer, backward", "`drcme`", "`drcme`, backward", "`solve`"
-    keys, queries = embeddings("clusters", 20_256, 64).split(20_000)
+    keys, queries = embeddings("clusters", 20_256, 64).to(device).split(20_000)
     for name, options in FEATURES.items():
         targets = targets_for(len(keys), options.get("out_features"), options.get("num_classes"))
+        targets = targets.to(device)
         head = filled(keys, targets, **options)
         shared = {key: value for key, value in options.items() if key != "out_features"}
         function = partial(drcme, keys=keys, targets=targets, **shared)
@@ -66,22 +67,22 @@ def features() -> Iterator[Row]:
         yield name, *(f"{time:.1f}" for time in quickly(*calls, partial(head.solve, queries)))
 
 
-def inputs() -> Iterator[Row]:
+def inputs(device: str = "cpu") -> Iterator[Row]:
     """Milliseconds with other kinds of input, and the speed against `topk` on the same."""
     sizes = [(1000, 1), (1000, 256), (30_000, 1), (30_000, 256)]
     yield "input", *(f"{batch} on {rows:,} rows" for rows, batch in sizes)
-    columns = [_times_with_inputs(*size) for size in sizes]
+    columns = [_times_with_inputs(*size, device) for size in sizes]
     for name in columns[0]:
         times = (column[name] for column in columns)
         yield name, *(f"{own:.2f} ({other / own:.2g}×)" for own, other in times)
 
 
-def _times_with_inputs(rows: int, batch: int) -> dict[str, list[float]]:
-    keys, queries = embeddings("clusters", rows + batch, 96).split([rows, batch])
-    targets, mask = targets_for(rows), torch.rand(batch, rows) < 0.7
+def _times_with_inputs(rows: int, batch: int, device: str) -> dict[str, list[float]]:
+    keys, queries = embeddings("clusters", rows + batch, 96).to(device).split([rows, batch])
+    targets, mask = targets_for(rows).to(device), torch.rand(batch, rows, device=device) < 0.7
     layer, peer = partial(filled, keys, targets), partial(peers.softmax_head, keys, targets)
-    weighted, wide = DRCMELayer(96).eval(), (keys.double(), targets.double())
-    weighted.bank.add(keys, targets, weights=torch.rand(rows) + 0.1)
+    weighted, wide = DRCMELayer(96, device=device).eval(), (keys.double(), targets.double())
+    weighted.bank.add(keys, targets, weights=torch.rand(rows, device=device) + 0.1)
     cases: dict[str, tuple[peers.Head, peers.Head, torch.Tensor]] = {
         "`drcme`, with no bank": (partial(drcme, keys=keys, targets=targets), peer(), queries),
         "Manhattan": (layer(distance="manhattan"), peer(None, partial(torch.cdist, p=1)), queries),
@@ -109,7 +110,7 @@ def _times_with_inputs(rows: int, batch: int) -> dict[str, list[float]]:
     }
 
 
-def tables() -> Iterator[Row]:
+def tables(device: str = "cpu") -> Iterator[Row]:
     """Milliseconds on narrow and discrete keys, and the speed against `topk`."""
     kinds: dict[str, Callable[[int], torch.Tensor]] = {
         "8 real numbers": lambda rows: torch.randn(rows, 8),
@@ -123,10 +124,10 @@ def tables() -> Iterator[Row]:
     for name, draw in kinds.items():
         cells = []
         for rows, batch in sizes:
-            keys, labels = draw(rows), targets_for(rows, None, 5)
+            keys, labels = draw(rows).to(device), targets_for(rows, None, 5).to(device)
             heads = filled(keys, labels, num_classes=5), peers.softmax_head(keys, labels, 5)
             # One query may or may not meet a tie, so each call takes other ones.
-            batches = draw(32 * batch).split(batch)
+            batches = draw(32 * batch).to(device).split(batch)
             with torch.no_grad():
                 own, other = side_by_side(*(_over(head, batches) for head in heads), seconds=0.05)
             cells.append(f"{own / len(batches):.2f} ({other / own:.2g}×)")
@@ -179,19 +180,23 @@ def growth() -> Iterator[Row]:
         yield f"{rows:,}", f"{milliseconds:.0f}", f"{megabytes:.0f}", f"{per_row:.2f}"
 
 
-def calls() -> Iterator[Row]:
+def calls(device: str = "cpu") -> Iterator[Row]:
     """Milliseconds of every other public call, with 256 queries where it takes any."""
     banks = [(rows, width, c) for rows, width in ((700, 24), (100_000, 200)) for c in (30, None)]
     yield "call", *(f"{r:,} × {w}, {'classes' if c else 'scalar'}" for r, w, c in banks)
-    columns = [_times_of_calls(*bank) for bank in banks]
+    columns = [_times_of_calls(*bank, device) for bank in banks]
     for name in dict.fromkeys(name for column in columns for name in column):
         yield name, *(f"{column[name]:.1f}" if name in column else "" for column in columns)
 
 
-def _times_of_calls(rows: int, width: int, num_classes: int | None) -> dict[str, float]:
-    keys, queries = embeddings("clusters", rows + 256, width).split(rows)
-    targets = targets_for(rows, num_classes=num_classes)
-    head, edited = (DRCMELayer(width, num_classes=num_classes).eval() for _ in range(2))
+def _times_of_calls(
+    rows: int, width: int, num_classes: int | None, device: str
+) -> dict[str, float]:
+    keys, queries = embeddings("clusters", rows + 256, width).to(device).split(rows)
+    targets = targets_for(rows, num_classes=num_classes).to(device)
+    head, edited = (
+        DRCMELayer(width, num_classes=num_classes, device=device).eval() for _ in range(2)
+    )
     for layer in (head, edited):
         layer.bank.add(keys, targets, ids=range(rows))
     head.calibrate()
@@ -205,22 +210,23 @@ def _times_of_calls(rows: int, width: int, num_classes: int | None) -> dict[str,
             head.predict_set if num_classes else head.predict_interval, queries
         ),
         "`novelty`": lambda: head.novelty(queries),
-        "`tune`": lambda: DRCMELayer.from_state_dict(state).tune(progress=False),
+        "`tune`": lambda: DRCMELayer.from_state_dict(state, device=device).tune(progress=False),
         "`calibrate`": head.calibrate,
         "`audit`": head.audit,
         "`state_dict`": head.state_dict,
-        "`from_state_dict`": lambda: DRCMELayer.from_state_dict(state),
+        "`from_state_dict`": lambda: DRCMELayer.from_state_dict(state, device=device),
         "`update` of a target": lambda: edited.bank.update(
             [0], targets=targets[next(ids) % 99, None]
         ),
-        "`update` of a key": lambda: edited.bank.update([0], torch.randn(1, width)),
+        "`update` of a key": lambda: edited.bank.update([0], torch.randn(1, width, device=device)),
         "`remove` and `add` of a row": lambda: (
             edited.bank.remove([9]),
             edited.bank.add(keys[:1], targets[:1], [9]),
         ),
-        "scikit-learn `fit`": lambda: model.fit(keys.numpy(), targets.numpy()),
-        "scikit-learn `predict`": lambda: model.predict(queries.numpy()),
     }
+    if device == "cpu":
+        timed["scikit-learn `fit`"] = lambda: model.fit(keys.numpy(), targets.numpy())
+        timed["scikit-learn `predict`"] = lambda: model.predict(queries.numpy())
     if num_classes:
         timed["`certified_radius`"] = lambda: head.certified_radius(queries)
     return {

@@ -66,13 +66,14 @@ def episodes(num_classes: int | None, looped: bool) -> Call:
 
 def training_step(encoder: Encoder, route: Literal["linear", "swap", "loss", "both"]) -> Call:
     """One step of the MNIST model, from augmentation to the optimiser."""
-    images, labels = (column[:BATCH] for column in load_digits("mlxtend"))
+    device = next(encoder.parameters()).device
+    images, labels = (column[:BATCH].to(device) for column in load_digits("mlxtend"))
     head: Any = {
         "linear": nn.Linear(EMBEDDING_SIZE, NUM_DIGITS),
         "swap": DRCMELayer(EMBEDDING_SIZE, num_classes=NUM_DIGITS, learn=["prototypes"]),
         "loss": DRCMELayer(EMBEDDING_SIZE, num_classes=NUM_DIGITS),
         "both": DRCMELayer(EMBEDDING_SIZE, num_classes=NUM_DIGITS, learn=["prototypes"]),
-    }[route]
+    }[route].to(device)
     optimiser = torch.optim.AdamW([*encoder.parameters(), *head.parameters()], 1e-5)
 
     def step() -> None:

@@ -56,7 +56,7 @@ def test_every_triton_kernel_compiles(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, Path(__file__).with_name("compile_triton.py")]
     built = subprocess.check_output(command, env=environment, text=True).split()
-    assert built == ["bound", "select", "pull"] * 2
+    assert built == ["bound", "select", "pull", *["bound", "select"] * 2, "pull"]
 
 
 def test_without_the_extra_a_launch_names_it(monkeypatch):

@@ -1,18 +1,32 @@
 """The GPU's kernels against brute force. Without a GPU, the CPU runs them on fewer queries."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 from cases import DISTANCES, LAYOUTS
 
 from drcme_torch import DRCMELayer, _search, drcme
-from drcme_torch._engine import entry
+from drcme_torch._engine import entry, widening
 from drcme_torch._inputs.layout import laid_out
 from drcme_torch._inputs.options import Options
 from drcme_torch._inputs.request import Support
+from drcme_torch._runtime import cuda as runtime
 
 # Rows, width and the rows wanted.
 SIZES = [(5, 1, 5), (500, 70, 22), (1500, 3, 9)]
 LARGE_SIZES = [(40_000, 70, 200), (300_000, 3, 512), (9000, 768, 43)]
+
+
+def with_gradient(call, queries):
+    output = call(queries.requires_grad_())
+    return output, *torch.autograd.grad(output.cos().sum(), queries)
+
+
+def by_tensors(call, queries):
+    with mock.patch.object(runtime, "can_launch", lambda device: False):
+        return with_gradient(call, queries)
 
 
 def assert_nearest(queries, support, distance, wanted, expected):
@@ -75,12 +89,7 @@ def test_the_usual_call_gives_the_answers_and_gradients_of_float64(device, optio
     head = DRCMELayer(70, **options, device=device).eval()
     head.bank.add(keys, targets, ids=range(300))
     head.bank.remove(range(290, 300))
-
-    def with_gradient(call, queries):
-        output = call(queries.requires_grad_())
-        return output, *torch.autograd.grad(output.cos().sum(), queries)
-
-    expected = with_gradient(
+    expected = by_tensors(
         lambda q: drcme(q, keys[:290], targets[:290], **options), queries.double()
     )
     left, widen = [], entry.widen
@@ -90,6 +99,25 @@ def test_the_usual_call_gives_the_answers_and_gradients_of_float64(device, optio
     usual = [0, 2, 3, 4]
     torch.testing.assert_close(found[1][usual], expected[1][usual].float(), atol=1e-4, rtol=1e-4)
     assert sum(left) <= 2
+
+
+@pytest.mark.parametrize("options", [{}, {"num_classes": 3, "distance": "cosine"}], ids=str)
+def test_the_kernels_serve_masks_and_weights(device, options, monkeypatch):
+    keys, queries = torch.randn(104, 5, dtype=torch.float64, device=device).split([100, 4])
+    given = {"mask": keys[:, 0] > -1, "weights": keys[:, 1].exp(), **options}
+    call = partial(drcme, keys=keys, targets=torch.arange(100, device=device) % 3, **given)
+    expected = by_tensors(call, queries)
+    monkeypatch.setattr(widening, "Neighbourhood", None)
+    torch.testing.assert_close(with_gradient(call, queries), expected)
+
+
+def test_the_cosine_of_zero_and_extreme_vectors(device):
+    sizes = torch.tensor([0, 1e-42, 1e-30, 1, 1e37]).repeat(13)[:, None]
+    keys, queries = (torch.randn(65, 3) * sizes).to(device).split([60, 5])
+    call = partial(drcme, keys=keys, targets=keys.new_ones(60).cumsum(0), distance="cosine")
+    call = partial(call, k=30, decay=2)
+    found, expected = with_gradient(call, queries), by_tensors(call, queries.double())
+    torch.testing.assert_close(found, [t.float() for t in expected], atol=0, rtol=1e-4)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_classes": 2}, {"k": 9, "rho": 0.1}], ids=str)

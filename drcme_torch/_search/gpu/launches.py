@@ -48,10 +48,11 @@ def search(
     work = points.new_empty((queries, length), dtype=torch.int32)
     together = 16 if queries <= 16 or owners is not None else 64 if queries <= 64 else 128
     tiles = -(-queries // (together if owners is None else 1)) * -(-count // TILE_ROWS)
+    # Float64 takes fewer columns at a time, to fit the shared memory of every GPU.
+    tile = together, TILE_ROWS, 32 if width > 16 and points.itemsize == keys.itemsize == 4 else 16
     stride = 0 if mask is None or len(mask) == 1 else count
     with torch.cuda.device(points.get_device()):
         tensors = points, keys, owners, mask, key_tags, query_tags, work
-        tile = together, TILE_ROWS, 32 if width > 16 else 16
         _launch(bound, tiles, tensors, (queries, count, length, stride), (width, is_cosine, *tile))
         distances = points.new_empty((queries, wanted), dtype=torch.float64)
         indices = points.new_empty((queries, wanted), dtype=torch.int64)
