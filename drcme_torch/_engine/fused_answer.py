@@ -78,8 +78,9 @@ def received(verdicts: Array, distances: Array) -> ndarray:
 
 def _launch(plan: Plan, found: Found, output: Array, slopes: Array, verdicts: Array) -> None:
     (count, wanted), classes = found.distances.shape, plan.num_classes
-    arguments, shape = (*found, plan.rule, output, slopes, verdicts), scratch_shape(wanted, classes)
-    kernel, arguments = (classify, arguments) if classes else (regress, (*arguments, plan.moves))
+    kernel, more = (classify, ()) if classes else (regress, (plan.moves,))
+    arguments = *found, plan.rule, output, slopes, verdicts, *more
+    shape = scratch_shape(wanted, classes)
     work = count * (10 * wanted + (classes or 1) // 2)
     if type(output) is not ndarray:
         tensors = [_NO_TENSOR if type(value) is ndarray else value for value in arguments]

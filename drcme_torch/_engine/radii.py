@@ -106,7 +106,7 @@ def _local_deviation(targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, 
 
 
 @compiled
-def _at_rank(values: ndarray, count: int, rank: Value) -> tuple[Value, Value]:
+def value_at_rank(values: ndarray, count: int, rank: Value) -> tuple[Value, Value]:
     """The values at this rank from 0 and at the next, by halving the range of the finite ones."""
     meet()
     least = most = values[0]
@@ -141,12 +141,12 @@ def local_values(rows: ndarray, count: int) -> tuple[Value, Value, Value, Value,
         is_used = where(values[i + 1] < math.inf, 1.0, 0.0)
         lower, upper = lower + is_used * (i % 2), upper + is_used * (1 - i % 2)
     lower, upper = summed((lower, upper))
-    below, above = _at_rank(values, count, lower)
+    below, above = value_at_rank(values, count, lower)
     above = where(lower < upper, above, below)
     median = (below + above) / 2
     for i in own(count):
         deviations[i] = abs(values[i] - median)
-    deviation = _at_rank(deviations, count, upper)[0]
+    deviation = value_at_rank(deviations, count, upper)[0]
     typical, least, most = below, below, above
     for i in range(count - 1, -1, -1):
         typical = where(deviations[i] == deviation, values[i], typical)

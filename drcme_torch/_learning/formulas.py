@@ -12,6 +12,8 @@ SMOOTHING = 0.5
 # Its range, as shares of their mean. The top binds with a handful of classes, where a wider
 # neighbourhood would never be pure and the encoder would go on to fit noise.
 LEAST_SMOOTHING, MOST_SMOOTHING = 1e-3, 0.15
+# Real targets must be told apart more finely than classes.
+REAL_SMOOTHING = 0.4
 # Rho, in units of the smoothing. Any loss on a worst case grows with rho, so it is not the layer's.
 RHO = 0.1
 # Rows farther out, in the same units, weigh e^-40: subnormal numbers would be very slow.
@@ -20,6 +22,10 @@ FARTHEST = 40.0
 LOW = 4.0
 # The floor under all shares reaches that level once this part of the rows has a low one.
 NOISY = 0.35
+# Real targets agree by 1/e at this share of their typical deviation, and by at least e^-20.
+TOLERANCE, LEAST_AGREEMENT = 0.4, -20.0
+# The floor of their share: an outlier, with which no row agrees, has little pull.
+REAL_FLOOR = 0.01
 # Beside class prototypes. More makes the classes tighter, but fits wrong labels sooner.
 PEER_WEIGHT = 0.5
 # Prototypes' weights have a heavy tail, which keeps pulling a query to its row, as the bank needs.

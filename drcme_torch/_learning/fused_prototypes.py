@@ -1,63 +1,81 @@
-"""A few class prototypes in two kernels, where tensor operations cost far more than their sums."""
+"""A few prototypes in two kernels, where tensor operations cost far more than their sums."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
+from torch.nn import Parameter
 
 from .._runtime.compiling import compiled_with_nan, kernel_with_nan
 from .formulas import KEY_GAIN, POWER, SCALE_GAIN, query_scale
 
-# Rows times classes times width. Beyond it, a matrix product is faster.
+# Rows times parameters. Beyond it, a matrix product is faster.
 MOST_WORK = 2**19
 _FLOAT = np.dtype(np.float32)
-Plain = Callable[[Tensor, Tensor, Tensor], Tensor]
+_NUMBER, _NO_LINE = np.empty((), _FLOAT), [np.empty((0, 0), _FLOAT)] * 2
+LEAST_RATIO = np.float32(0.02)  # Smaller ones would give subnormal weights, which are very slow.
+Plain = Callable[..., Tensor]
 
 
-def is_usual(points: Tensor, keys: Tensor) -> bool:
+def is_usual(points: Tensor, parameters: Sequence[Tensor]) -> bool:
     """Whether this is a small call on the CPU that no tool of torch's is recording."""
     return (
         not torch.compiler.is_compiling()
         and not torch.jit.is_tracing()
         and not torch._C._are_functorch_transforms_active()
         and type(points) is Tensor
-        and type(keys) is torch.nn.Parameter
         and points.is_cpu
-        and keys.is_cpu
-        and points.dtype == keys.dtype == torch.float32
-        and points.shape[0] * keys.numel() <= MOST_WORK
+        and points.dtype is torch.float32
+        and all(type(p) is Parameter and p.is_cpu and p.dtype is points.dtype for p in parameters)
+        and points.shape[0] * sum(map(Tensor.numel, parameters)) <= MOST_WORK
     )
 
 
-class Logs(torch.autograd.Function):
-    """(B, C) log-probabilities. `plain` gives the same in torch, for a second derivative."""
+class Estimate(torch.autograd.Function):
+    """From the points, the keys and the scale, and for real targets the rows' own and the slope.
+
+    `plain` gives the same in torch, for a second derivative. The kernels take the points as the
+    columns of a table, since there are more of them than of anything else.
+    """
 
     @staticmethod
-    def forward(ctx: Any, points: Tensor, keys: Tensor, log_scale: Tensor, plain: Plain) -> Tensor:
-        ctx.save_for_backward(points, keys, log_scale)
-        shape = points.shape[0], keys.shape[0]
-        ctx.plain, ctx.kept, logs = plain, np.empty((2, *shape), _FLOAT), np.empty(shape, _FLOAT)
-        _answer(*_arrays(points, keys, log_scale), ctx.kept, logs)
-        return torch.from_numpy(logs)
+    def forward(ctx: Any, plain: Plain, points: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.save_for_backward(points, *parameters)
+        keys, log_scale, *line = parameters
+        count, rows = points.shape[0], keys.shape[0]
+        shape, tables = line[0].shape[1:] if line else (rows,), [*map(_table, line)] or _NO_LINE
+        inputs = (
+            points.numpy(force=True).T.copy(),
+            keys.numpy(force=True),
+            log_scale.item(),
+            *tables,
+        )
+        ctx.plain, ctx.inputs = plain, (*inputs, np.empty((2, rows + 1, count), _FLOAT))
+        output = np.empty((math.prod(shape), count), _FLOAT)
+        _answer(*ctx.inputs, output)
+        return torch.from_numpy(output.T.reshape(count, *shape).copy())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         if torch.is_grad_enabled():
             inputs = [t if t.requires_grad else t.detach().requires_grad_() for t in saved]
-            return *torch.autograd.grad(ctx.plain(*inputs), inputs, grad, create_graph=True), None
-        points, keys, log_scale = _arrays(*saved)
-        grads = np.empty(points.shape, _FLOAT), np.empty(keys.shape, _FLOAT), np.empty((), _FLOAT)
-        _pull(points, keys, log_scale, ctx.kept, grad.contiguous().numpy(), *grads)
-        return *map(torch.from_numpy, grads), None
+            return None, *torch.autograd.grad(ctx.plain(*inputs), inputs, grad, create_graph=True)
+        points, keys, _, targets, slope, kept = ctx.inputs
+        grads = [np.zeros(a.shape, _FLOAT) for a in (points, keys, _NUMBER, targets, slope)]
+        _pull(*ctx.inputs, _table(grad).T.copy(), np.zeros(kept.shape[1:], _FLOAT), *grads)
+        grads[0] = grads[0].T.copy()
+        pairs = zip(grads, saved, strict=False)
+        return None, *[torch.from_numpy(array.reshape(like.shape)) for array, like in pairs]
 
 
-def _arrays(points: Tensor, keys: Tensor, log_scale: Tensor) -> tuple[ndarray, ndarray, float]:
-    return points.contiguous().numpy(force=True), keys.numpy(force=True), log_scale.item()
+def _table(tensor: Tensor) -> ndarray:
+    array = tensor.numpy(force=True)
+    return array[:, None] if array.ndim == 1 else array
 
 
 @compiled_with_nan
@@ -67,26 +85,67 @@ def _scale(log_scale: float, width: int) -> tuple[float, float]:
     return scale, SCALE_GAIN * (scale - query_scale(0.0, width))
 
 
+@compiled_with_nan
+def _add(total: ndarray, factor: float, values: ndarray) -> None:
+    for i in range(len(total)):
+        total[i] += factor * values[i]
+
+
+@compiled_with_nan
+def _dot(first: ndarray, second: ndarray) -> np.float32:
+    total = np.float32(0)
+    for i in range(len(first)):
+        total += first[i] * second[i]
+    return total
+
+
 @kernel_with_nan
-def _answer(points: ndarray, keys: ndarray, log_scale: float, kept: ndarray, logs: ndarray) -> None:
-    """Fill the logs, and keep each row's 1 + d^2 and its probabilities."""
-    scale, gain = np.float32(_scale(log_scale, keys.shape[1])[0]), np.float32(KEY_GAIN)
-    for row in range(len(points)):
-        bases, weights, least, total = kept[0, row], kept[1, row], np.float32(np.inf), 0.0
+def _answer(
+    points: ndarray,
+    keys: ndarray,
+    log_scale: float,
+    targets: ndarray,
+    slope: ndarray,
+    kept: ndarray,
+    output: ndarray,
+) -> None:
+    """Fill the output, and keep each key's 1 + d^2 and its weights."""
+    scale, count = np.float32(_scale(log_scale, len(points))[0]), points.shape[1]
+    bases, weights, least, total = kept[0], kept[1], kept[0, -1], kept[1, -1]
+    for i in range(count):
+        least[i], total[i] = np.inf, 0
+    for key in range(len(keys)):
+        own = bases[key]
+        for i in range(count):
+            own[i] = 1
+        for c in range(len(points)):
+            place, values = np.float32(KEY_GAIN) * keys[key, c], points[c]
+            for i in range(count):
+                gap = scale * values[i] - place
+                own[i] += gap * gap
+        for i in range(count):
+            least[i] = min(least[i], own[i])
+    for key in range(len(keys)):
+        for i in range(count):
+            ratio = least[i] / bases[key, i]
+            weights[key, i] = (LEAST_RATIO if ratio < LEAST_RATIO else ratio) ** POWER
+        _add(total, np.float32(1), weights[key])
+    for key in range(len(keys)):
+        for i in range(count):
+            weights[key, i] /= total[i]
+    if not len(targets):
+        for i in range(count):
+            shift = math.log(total[i])
+            for key in range(len(keys)):
+                output[key, i] = np.float32(POWER) * math.log(least[i] / bases[key, i]) - shift
+        return
+    for column in range(len(output)):
+        for i in range(count):
+            output[column, i] = 0
         for key in range(len(keys)):
-            square = np.float32(0)
-            for c in range(keys.shape[1]):
-                gap = scale * points[row, c] - gain * keys[key, c]
-                square += gap * gap
-            bases[key] = 1 + square
-            least = min(least, bases[key])
-        for key in range(len(keys)):
-            weights[key] = (least / bases[key]) ** POWER
-            total += weights[key]
-        shift = math.log(total)
-        for key in range(len(keys)):
-            logs[row, key] = np.float32(POWER) * math.log(least / bases[key]) - shift
-            weights[key] /= total
+            _add(output[column], targets[key, column], weights[key])
+        for c in range(len(points)):
+            _add(output[column], slope[c, column], points[c])
 
 
 @kernel_with_nan
@@ -94,31 +153,53 @@ def _pull(
     points: ndarray,
     keys: ndarray,
     log_scale: float,
+    targets: ndarray,
+    slope: ndarray,
     kept: ndarray,
     grad: ndarray,
+    by_logs: ndarray,
     by_points: ndarray,
     by_keys: ndarray,
     by_log_scale: ndarray,
+    by_targets: ndarray,
+    by_slope: ndarray,
 ) -> None:
-    (exact, slope), gain, by_scale = _scale(log_scale, keys.shape[1]), np.float32(KEY_GAIN), 0.0
-    scale = np.float32(exact)
+    """Every array after `grad` starts at 0. `by_logs` is for the logarithms of the weights."""
+    (exact, growth), gain, by_scale = _scale(log_scale, len(points)), np.float32(KEY_GAIN), 0.0
+    scale, count, weights, total = np.float32(exact), points.shape[1], kept[1], by_logs[-1]
     for key in range(len(keys)):
-        for c in range(keys.shape[1]):
-            by_keys[key, c] = 0
-    for row in range(len(points)):
-        for c in range(keys.shape[1]):
-            by_points[row, c] = 0
-        total = 0.0
-        for key in range(len(keys)):
-            total += grad[row, key]
-        for key in range(len(keys)):
-            by_logit = grad[row, key] - kept[1, row, key] * total
-            pull = np.float32(-2 * POWER * by_logit / kept[0, row, key])
-            for c in range(keys.shape[1]):
-                by_gap = pull * (scale * points[row, c] - gain * keys[key, c])
-                by_points[row, c] += by_gap
-                by_keys[key, c] -= gain * by_gap
-        for c in range(keys.shape[1]):
-            by_scale += by_points[row, c] * points[row, c]
-            by_points[row, c] *= scale
-    by_log_scale[()] = by_scale * slope
+        own = by_logs[key]
+        if len(targets):
+            for column in range(len(grad)):
+                _add(own, targets[key, column], grad[column])
+                by_targets[key, column] = _dot(weights[key], grad[column])
+            for i in range(count):
+                own[i] *= weights[key, i]
+        else:
+            _add(own, np.float32(1), grad[key])
+        _add(total, np.float32(1), own)
+    for key in range(len(keys)):
+        pulls = by_logs[key]
+        for i in range(count):
+            by_logit = pulls[i] - weights[key, i] * total[i]
+            pulls[i] = np.float32(-2 * POWER) * by_logit / kept[0, key, i]
+        for c in range(len(points)):
+            place, values, own, by_place = (
+                gain * keys[key, c],
+                points[c],
+                by_points[c],
+                np.float32(0),
+            )
+            for i in range(count):
+                by_gap = pulls[i] * (scale * values[i] - place)
+                own[i] += by_gap
+                by_place -= by_gap
+            by_keys[key, c] = gain * by_place
+    for c in range(len(points)):
+        by_scale += _dot(by_points[c], points[c])
+        for i in range(count):
+            by_points[c, i] *= scale
+        for column in range(slope.shape[1]):
+            _add(by_points[c], slope[c, column], grad[column])
+            by_slope[c, column] = _dot(points[c], grad[column])
+    by_log_scale[()] = by_scale * growth

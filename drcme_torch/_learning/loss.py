@@ -82,17 +82,16 @@ def _plain_losses(
 def _training_losses(
     head: "DRCMELayer", points: Tensor, targets: Tensor, tags: Tensor | None, criterion: Criterion
 ) -> Tensor:
-    options, prototypes, given_tags = head.options, head.prototypes, tags
-    tags = torch.arange(len(points), device=points.device) if tags is None else tags
+    options, prototypes = head.options, head.prototypes
     targets = (
         criterion.smoothed(targets, points) if options.num_classes else checks.widened(targets)
     )
     estimate = None if prototypes is None else prototypes(points, options)
     if estimate is None:
         _warn_of_lone_rows(targets, options)
-    is_small = 0 < len(points) <= MAX_PEERS
+    is_small = 0 < len(points) <= MAX_PEERS and not criterion.memory
     if is_small and fused_loss.is_usual(points, targets, options) and not _needs_solver(options):
-        usual = fused_loss.class_losses(points, targets, tags, estimate, options)
+        usual = fused_loss.losses_of(points, targets, tags, estimate, options)
         if usual is not None:
             return criterion.weighted(usual, targets)
     if not len(points) or not checks.all_finite(points):
@@ -101,9 +100,10 @@ def _training_losses(
     crowd = None
     if criterion.memory and prototypes is not None:
         if len(points) < MEMORY_ROWS:
-            crowd = head._memory.extended(points, targets, given_tags, prototypes.keys)
+            crowd = head._memory.extended(points, targets, tags, prototypes.keys)
         else:  # The short last batch of an epoch must not meet that of the epoch before.
             head._memory = Memory()
+    tags = torch.arange(len(points), device=points.device) if tags is None else tags
     losses = criterion.weighted(_in_parts(points, targets, tags, options, crowd), targets)
     if estimate is None:
         return losses
@@ -130,15 +130,21 @@ def _peer_losses(
     """`crowd` is the batch followed by earlier rows, where those are peers too."""
     if options.smoothing is not None and options.smoothing == 0:
         return terms.solver_errors(points, targets, tags, options)
-    term = terms.class_peer_losses if options.num_classes else terms.real_peer_losses
     if crowd is None:
-        losses = term(Peers(points, tags, options), targets)
+        losses = _soft_losses(points, targets, tags, options)
     else:
-        every = term(Peers(crowd["keys"], crowd["tags"], options), crowd["targets"])
+        every = _soft_losses(crowd["keys"], crowd["targets"], crowd["tags"], options)
         losses = of_the_batch(every, len(points))
     if _needs_solver(options):
         losses = losses + SOLVER_WEIGHT * terms.solver_errors(points, targets, tags, options)
     return losses
+
+
+def _soft_losses(points: Tensor, targets: Tensor, tags: Tensor, options: Options) -> Tensor:
+    is_usual = fused_loss.is_usual(points, targets, options)
+    usual = fused_loss.losses_of(points, targets, tags, None, options) if is_usual else None
+    term = terms.class_peer_losses if options.num_classes else terms.real_peer_losses
+    return term(Peers(points, tags, options), targets) if usual is None else usual
 
 
 def _needs_solver(options: Options) -> bool:

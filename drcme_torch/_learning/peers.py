@@ -6,10 +6,7 @@ from .._engine.membership import soft_membership
 from .._inputs.options import Options
 from .._search.distances import pairwise
 from .._solvers.classes import share
-from .formulas import FARTHEST, RHO, TINY, smoothing_of
-
-# Real targets must be told apart more finely than classes.
-REAL_SMOOTHING = 0.4
+from .formulas import FARTHEST, REAL_SMOOTHING, RHO, TINY, smoothing_of
 
 
 class Peers:

@@ -68,20 +68,23 @@ class Prototypes(nn.Module):
         return estimate.view(queries.shape[:-1] + estimate.shape[1:])
 
     def _estimate(self, points: Tensor, options: Options) -> Tensor:
-        parameters = self.keys, self.log_scale
-        if self.targets is None or self.slope is None:
-            if not callable(options.distance) and fused_prototypes.is_usual(points, parameters[0]):
-                return fused_prototypes.Logs.apply(points, *parameters, partial(_logs, options))
-            return _logs(options, points, *parameters)
-        with without_autocast(points):
-            weights = _logits(options, points, *parameters).softmax(1)
-            mean = torch.tensordot(weights, self.targets.to(points), 1)
-            return mean + torch.tensordot(points, self.slope.to(points), 1)
+        parameters, plain = [self.keys, self.log_scale], partial(_plain_estimate, options)
+        if (targets := self.targets) is not None and (slope := self.slope) is not None:
+            parameters += targets, slope
+        if not callable(options.distance) and fused_prototypes.is_usual(points, parameters):
+            return fused_prototypes.Estimate.apply(plain, points, *parameters)
+        return plain(points, *parameters)
 
 
-def _logs(options: Options, points: Tensor, keys: Tensor, log_scale: Tensor) -> Tensor:
+def _plain_estimate(
+    options: Options, points: Tensor, keys: Tensor, log_scale: Tensor, *line: Tensor
+) -> Tensor:
     with without_autocast(points):
-        return _logits(options, points, keys, log_scale).log_softmax(1)
+        logits = _logits(options, points, keys, log_scale)
+        if not line:
+            return logits.log_softmax(1)
+        targets, slope = (parameter.to(points) for parameter in line)
+        return torch.tensordot(logits.softmax(1), targets, 1) + torch.tensordot(points, slope, 1)
 
 
 def _logits(options: Options, points: Tensor, keys: Tensor, log_scale: Tensor) -> Tensor:

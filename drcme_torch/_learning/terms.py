@@ -15,13 +15,8 @@ from .._inputs.request import Support
 from .._runtime.devices import lower_median
 from .._solvers.losses import prediction_losses
 from .error_rate import smooth_choice
-from .formulas import TINY, low_share, noisiness, surprise
+from .formulas import LEAST_AGREEMENT, REAL_FLOOR, TINY, TOLERANCE, low_share, noisiness, surprise
 from .peers import Peers
-
-# Real targets agree by 1/e at this share of their typical deviation.
-TOLERANCE = 0.4
-# The floor of their share: an outlier, with which no row agrees, has little pull.
-REAL_FLOOR = 0.01
 
 
 def class_peer_losses(peers: Peers, targets: Tensor) -> Tensor:
@@ -60,7 +55,7 @@ def real_peer_losses(peers: Peers, targets: Tensor) -> Tensor:
     """
     values = _standardised(targets).to(peers.lo)
     gaps = torch.cdist(values, values) if values.shape[1] > 1 else (values - values.T).abs()
-    shares = peers.least_share((gaps / -TOLERANCE).clamp_min(-20).exp())
+    shares = peers.least_share((gaps / -TOLERANCE).clamp_min(LEAST_AGREEMENT).exp())
     errors = torch.linalg.vector_norm(peers.mean(values) - values, dim=1)
     surprises = -((shares + REAL_FLOOR) / (1 + REAL_FLOOR)).log()
     return (surprises + errors) * peers.visible.amax(1)

@@ -1,5 +1,6 @@
 """Each speed goal, measured: rows of (what, ours, peer, result, target, met)."""
 
+import itertools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from ..datasets import INTENTS, load_banking77
 from ..digits import Encoder
 from . import peers
 from .timing import Call, as_call, in_new_process, in_turn, side_by_side
-from .workloads import embeddings, episodes, filled, targets_for, training_step
+from .workloads import ROUTES, embeddings, episodes, filled, targets_for, training_steps
 
 HEADER = ("whole call", "ours, ms", "peer, ms", "result", "target", "met")
 KINDS = ("classes", "scalar")
@@ -142,14 +143,14 @@ def against_faiss() -> Iterator[Row]:
 
 
 def against_linear() -> Iterator[Row]:
-    goals = {"the swap": 0.05, "`head.loss`": 0.1, "`head.loss` with prototypes": 0.1}
-    for name, width in (("`train_mnist`'s encoder", 16), ("one twice as wide", 32)):
-        encoder = Encoder(width)  # Shared: where its weights lie moves a step by a few percent.
-        steps = [training_step(encoder, route) for route in ("linear", "swap", "loss", "both")]
+    encoders = ("`train_mnist`'s encoder", 16), ("one twice as wide", 32)
+    for (name, width), num_classes in itertools.product(encoders, (10, None)):
+        # The encoder is shared: where its weights lie moves a step by a few percent.
+        steps = training_steps(Encoder(width), num_classes)
         other, *times = side_by_side(*steps, seconds=0.05, rounds=61)
-        for (route, goal), own in zip(goals.items(), times, strict=True):
+        for route, goal, own in zip(ROUTES[1:], (0.05, 0.1, 0.1), times, strict=True):
             met = "yes" if own <= (1 + goal) * other else "**no**"
-            what = f"training step by {route}, linear head; {name}"
+            what = f"{KINDS[num_classes is None]}, training step by {route}, linear head; {name}"
             yield what, f"{own:.3g}", f"{other:.3g}", f"{own / other - 1:+.1%}", f"{goal:+.0%}", met
 
 

@@ -7,9 +7,9 @@ import torch
 
 from ..digits import Encoder
 from . import peers
-from .goals import Row
+from .goals import KINDS, Row
 from .timing import as_call, side_by_side
-from .workloads import embeddings, filled, targets_for, training_step
+from .workloads import ROUTES, embeddings, filled, targets_for, training_steps
 
 BANKS = (
     ("noise", 1000, 64),
@@ -47,8 +47,7 @@ def against_cdist() -> Iterator[Row]:
 
 def against_linear() -> Iterator[Row]:
     """The milliseconds of one MNIST step, and how much longer it takes with the layer."""
-    yield "linear head", "the swap", "`head.loss`", "`head.loss`, with prototypes"
-    encoder = Encoder().cuda()
-    steps = [training_step(encoder, route) for route in ("linear", "swap", "loss", "both")]
-    other, *times = side_by_side(*steps, seconds=0.05, rounds=9)
-    yield f"{other:.2f}", *(f"{own / other - 1:+.0%}" for own in times)
+    yield "targets", *ROUTES
+    for kind, num_classes in zip(KINDS, (10, None), strict=True):
+        other, *times = quickly(*training_steps(Encoder().cuda(), num_classes), rounds=9)
+        yield kind, f"{other:.2f}", *(f"{own / other - 1:+.0%}" for own in times)

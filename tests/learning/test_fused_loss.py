@@ -33,13 +33,27 @@ def loss_and_gradients(head, points, labels, pull, **arguments):
     return losses, *torch.autograd.grad(losses, [points, *head.parameters()], pull.to(losses))
 
 
+@pytest.fixture
+def calls(monkeypatch):
+    made, usual = [], fused_loss.losses_of
+    monkeypatch.setattr(fused_loss, "losses_of", lambda *a: made.append(1) or usual(*a))
+    return made
+
+
+def assert_as_in_float64(head, points, targets, **arguments):
+    pull, wide = torch.randn(len(points)), copy.deepcopy(head).double()
+    actual = loss_and_gradients(head, points, targets, pull, **arguments)
+    expected = loss_and_gradients(wide, points.double(), targets, pull, **arguments)
+    for got, wanted in zip(actual, expected, strict=True):
+        scale = max(float(wanted.detach().abs().max()), 0.1)
+        torch.testing.assert_close(got.double(), wanted, rtol=0, atol=3e-4 * scale)
+
+
 @pytest.mark.parametrize("learn", [[], ["prototypes"]])
 @pytest.mark.parametrize(
     "layout", ["noise", "clusters", "tight clusters", "half wrong", "nearly equidistant", "lattice"]
 )
-def test_losses_and_gradients_are_those_of_the_torch_terms(learn, layout, monkeypatch):
-    calls, usual = [], fused_loss.class_losses
-    monkeypatch.setattr(fused_loss, "class_losses", lambda *a: calls.append(1) or usual(*a))
+def test_losses_and_gradients_are_those_of_the_torch_terms(learn, layout, calls):
     cases = [(3, 2), (17, 3), (40, 12), (64, 2), (129, 10), (50, 200)]
     for number, (rows, classes) in enumerate(cases):
         distance = "cosine" if number % 3 == 1 and layout != "lattice" else "euclidean"
@@ -47,13 +61,32 @@ def test_losses_and_gradients_are_those_of_the_torch_terms(learn, layout, monkey
         points, labels = batch(layout, rows, classes)
         arguments = {"groups": torch.arange(rows) // 2} if number % 2 else {}
         arguments |= {"weight": torch.rand(classes)} if number > 2 else {}
-        pull = torch.randn(rows)
-        actual = loss_and_gradients(head, points, labels, pull, **arguments)
-        wide = copy.deepcopy(head).double()
-        expected = loss_and_gradients(wide, points.double(), labels, pull, **arguments)
-        for got, wanted in zip(actual, expected, strict=True):
-            scale = max(float(wanted.detach().abs().max()), 0.1)
-            torch.testing.assert_close(got.double(), wanted, rtol=0, atol=3e-4 * scale)
+        assert_as_in_float64(head, points, labels, **arguments)
+    assert len(calls) == len(cases)
+
+
+NUMBERS = {
+    "smooth": lambda x: x,
+    "skewed": lambda x: (4 * x).exp(),
+    "integers": lambda x: x.round().long(),
+    "mostly zero": lambda x: x.where(x > 2, 0),
+    "constant": lambda x: 0 * x + 3,
+    "an outlier": lambda x: x.where(x < x.max(), 1e15),
+    "offset float64": lambda x: x.double() + 100,
+}
+
+
+@pytest.mark.parametrize("learn", [[], ["prototypes"]])
+@pytest.mark.parametrize("numbers", NUMBERS)
+def test_so_are_those_of_scalar_targets(learn, numbers, calls):
+    cases = [(1, "noise"), (3, "noise"), (17, "clusters"), (64, "lattice"), (129, "tight clusters")]
+    for number, (rows, layout) in enumerate(cases):
+        distance, outputs = ("cosine", [1]) if number == 2 else ("euclidean", [])
+        head = DRCMELayer(7, *outputs, learn=learn, distance=distance)
+        points = batch(layout, rows, 4)[0]
+        targets = NUMBERS[numbers](points[:, 0] + torch.randn(rows)).view(rows, *outputs)
+        arguments = {"groups": torch.arange(rows) // 2} if number > 2 else {}
+        assert_as_in_float64(head, points, targets, **arguments)
     assert len(calls) == len(cases)
 
 
@@ -74,19 +107,23 @@ def test_a_kept_graph_gives_the_same_gradient_again():
 
 @pytest.mark.parametrize("distance", ["euclidean", "cosine"])
 @pytest.mark.parametrize(
-    ("rows", "classes", "size"), [(0, 3, 1), (1, 1, 1), (50, 9, 1), (9, 40, 30)]
+    "options",
+    [*({"num_classes": n} for n in (1, 9, 40)), {}, {"out_features": 3}, {"quantile": [0.2, 0.7]}],
+    ids=str,
 )
-def test_class_prototypes_are_those_of_torch_to_second_order(distance, rows, classes, size):
-    head = DRCMELayer(7, num_classes=classes, learn=["prototypes"], distance=distance)
+@pytest.mark.parametrize(("rows", "size"), [(0, 1), (1, 1), (50, 1), (9, 30)])
+def test_prototypes_are_those_of_torch_to_second_order(distance, options, rows, size):
+    head = DRCMELayer(7, **options, learn=["prototypes"], distance=distance)
     head.prototypes.keys.data.normal_()
     head.prototypes.log_scale.data.fill_(0.1)
-    points, pull, results = size * torch.randn(7, rows).T, torch.randn(rows, classes), []
+    points, results = size * torch.randn(7, rows).T, []
+    pull = torch.randn_like(head(points))
     for layer in (head, copy.deepcopy(head).double()):
         inputs = [points.to(layer.prototypes.keys).clone().requires_grad_(), *layer.parameters()]
         logs = layer(inputs[0])
         first = torch.autograd.grad((logs * pull).sum(), inputs, retain_graph=True)
         (slope,) = torch.autograd.grad((logs * pull).sum(), inputs[0], create_graph=True)
-        second = torch.autograd.grad(slope.square().sum(), inputs)
+        second = torch.autograd.grad(slope.square().sum(), inputs, materialize_grads=True)
         results.append([each.double() for each in (logs, *first, *second)])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
