@@ -51,7 +51,7 @@ def all_finite(values: Tensor) -> bool:
     """Whether there is no NaN or infinity; one pass and no copy unless the sum overflows."""
     return (
         not values.is_floating_point()
-        or math.isfinite(fixed(values).sum())
+        or math.isfinite(sum(values.tolist()) if _are_few(values) else fixed(values).sum())
         or bool(values.isfinite().all())
     )
 
@@ -89,8 +89,15 @@ def _signed(values: Tensor) -> Tensor:
 
 def are_classes(labels: Tensor, count: int) -> bool:
     """Whether these integers are all from 0 to `count` less 1."""
-    least, most = map(int, labels.aminmax()) if labels.numel() else (0, 0)
-    return least >= 0 and most < count
+    if not labels.numel():
+        return True
+    values = (labels if _are_few(labels) else torch.stack(labels.aminmax())).tolist()
+    return min(values) >= 0 and max(values) < count
+
+
+def _are_few(values: Tensor) -> bool:
+    """Such as a batch's targets. Python then checks them sooner than torch has begun."""
+    return type(values) is Tensor and values.ndim == 1 and values.shape[0] <= 256
 
 
 def check_targets(

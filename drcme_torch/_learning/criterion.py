@@ -10,6 +10,7 @@ from .._bank.rows import Schema
 from .._inputs import checks
 
 Reduction = Literal["mean", "sum", "none"]
+REDUCTIONS = get_args(Reduction)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ class Criterion:
             ignored = labels.view_as(targets) == self.ignore_index
             targets, kept = labels.view_as(targets).masked_fill(ignored, 0), ~ignored.flatten()
         checks.check_targets(targets, count, self.schema.bounds)
-        return targets.reshape(leading.numel(), *targets.shape[len(leading) :]), kept
+        if len(leading) != 1:
+            targets = targets.reshape(leading.numel(), *targets.shape[len(leading) :])
+        return targets, kept
 
     def smoothed(self, targets: Tensor, like: Tensor) -> Tensor:
         """Labels stay labels unless they are smoothed. Probabilities take the dtype of `like`."""
@@ -69,10 +72,8 @@ class Criterion:
 
     def _check(self, embeddings: Tensor) -> None:
         count = self.schema.num_classes
-        if self.reduction not in get_args(Reduction):
-            raise ValueError(
-                f"reduction must be one of {get_args(Reduction)}, got {self.reduction!r}"
-            )
+        if self.reduction not in REDUCTIONS:
+            raise ValueError(f"reduction must be one of {REDUCTIONS}, got {self.reduction!r}")
         if self.memory and self.reduction != "mean":
             raise ValueError(f"memory needs reduction='mean', got {self.reduction!r}")
         if not 0 <= self.label_smoothing <= 1:

@@ -7,6 +7,8 @@ from numba.extending import register_jitable
 from .._runtime.elementwise import Value, at_least, at_most, log_of_sum, minimum
 
 TINY = 1e-30
+# A larger batch is judged in parts, so that time and memory do not grow with its square.
+MAX_PEERS = 1024
 # The smoothing, as a share of the standard deviation of the batch's distances.
 SMOOTHING = 0.5
 # Its range, as shares of their mean. The top binds with a handful of classes, where a wider

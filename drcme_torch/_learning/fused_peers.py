@@ -21,10 +21,18 @@ NO_PEER_BITS = np.float32(LARGEST).view(np.int32)
 
 
 @kernel_with_nan
-def in_range(products: ndarray) -> bool:
+def centre(points: ndarray, mean: ndarray, centred: ndarray) -> bool:
+    """Take off the mean, or products would lose a spread to an offset. Whether they stay finite."""
+    for c in range(len(mean)):
+        mean[c] = 0
+    for i in range(len(points)):
+        for c in range(len(mean)):
+            mean[c] += points[i, c] * (1 / len(points))
     total = 0.0
-    for i in range(len(products)):
-        total += products[i, i]
+    for i in range(len(points)):
+        for c in range(len(mean)):
+            centred[i, c] = offset = points[i, c] - mean[c]
+            total += offset * offset
     return total < LARGEST
 
 

@@ -16,7 +16,7 @@ from .formulas import KEY_GAIN, POWER, SCALE_GAIN, query_scale
 # Rows times parameters. Beyond it, a matrix product is faster.
 MOST_WORK = 2**19
 _FLOAT = np.dtype(np.float32)
-_NUMBER, _NO_LINE = np.empty((), _FLOAT), [np.empty((0, 0), _FLOAT)] * 2
+_NO_LINE = [np.empty((0, 0), _FLOAT)] * 2
 LEAST_RATIO = np.float32(0.02)  # Smaller ones would give subnormal weights, which are very slow.
 Plain = Callable[..., Tensor]
 
@@ -45,19 +45,14 @@ class Estimate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plain: Plain, points: Tensor, *parameters: Tensor) -> Tensor:
         ctx.save_for_backward(points, *parameters)
-        keys, log_scale, *line = parameters
-        count, rows = points.shape[0], keys.shape[0]
-        shape, tables = line[0].shape[1:] if line else (rows,), [*map(_table, line)] or _NO_LINE
-        inputs = (
-            points.numpy(force=True).T.copy(),
-            keys.numpy(force=True),
-            log_scale.item(),
-            *tables,
-        )
-        ctx.plain, ctx.inputs = plain, (*inputs, np.empty((2, rows + 1, count), _FLOAT))
-        output = np.empty((math.prod(shape), count), _FLOAT)
-        _answer(*ctx.inputs, output)
-        return torch.from_numpy(output.T.reshape(count, *shape).copy())
+        tensors = points.contiguous(), *parameters
+        array, keys, log_scale, *line = [tensor.numpy(force=True) for tensor in tensors]
+        (count, width), rows = array.shape, len(keys)
+        kept = np.empty((width, count), _FLOAT), np.empty((2, rows + 1, count), _FLOAT)
+        ctx.plain, ctx.inputs = plain, (keys, log_scale, *map(_table, line or _NO_LINE), *kept)
+        output = np.empty((count, *line[0].shape[1:]) if line else (count, rows), _FLOAT)
+        _answer(array, *ctx.inputs, _table(output))
+        return torch.from_numpy(output)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -65,16 +60,15 @@ class Estimate(torch.autograd.Function):
         if torch.is_grad_enabled():
             inputs = [t if t.requires_grad else t.detach().requires_grad_() for t in saved]
             return None, *torch.autograd.grad(ctx.plain(*inputs), inputs, grad, create_graph=True)
-        points, keys, _, targets, slope, kept = ctx.inputs
-        grads = [np.zeros(a.shape, _FLOAT) for a in (points, keys, _NUMBER, targets, slope)]
-        _pull(*ctx.inputs, _table(grad).T.copy(), np.zeros(kept.shape[1:], _FLOAT), *grads)
-        grads[0] = grads[0].T.copy()
-        pairs = zip(grads, saved, strict=False)
-        return None, *[torch.from_numpy(array.reshape(like.shape)) for array, like in pairs]
+        given, (points, kept) = _table(grad.contiguous().numpy()), ctx.inputs[-2:]
+        shapes = given.shape[::-1], kept.shape[1:], points.shape
+        grads = [np.empty(tensor.shape, _FLOAT) for tensor in saved]
+        scratch = [np.zeros(shape, _FLOAT) for shape in shapes]
+        _pull(*ctx.inputs, given, *scratch, *grads[:3], *map(_table, grads[3:] or _NO_LINE))
+        return None, *map(torch.from_numpy, grads)
 
 
-def _table(tensor: Tensor) -> ndarray:
-    array = tensor.numpy(force=True)
+def _table(array: ndarray) -> ndarray:
     return array[:, None] if array.ndim == 1 else array
 
 
@@ -83,6 +77,13 @@ def _scale(log_scale: float, width: int) -> tuple[float, float]:
     """The queries' scale, and its derivative."""
     scale = query_scale(math.exp(SCALE_GAIN * log_scale), width)
     return scale, SCALE_GAIN * (scale - query_scale(0.0, width))
+
+
+@compiled_with_nan
+def _transpose(given: ndarray, result: ndarray) -> None:
+    for row in range(len(result)):
+        for column in range(len(given)):
+            result[row, column] = given[column, row]
 
 
 @compiled_with_nan
@@ -101,16 +102,18 @@ def _dot(first: ndarray, second: ndarray) -> np.float32:
 
 @kernel_with_nan
 def _answer(
-    points: ndarray,
+    given: ndarray,
     keys: ndarray,
-    log_scale: float,
+    log_scale: ndarray,
     targets: ndarray,
     slope: ndarray,
+    points: ndarray,
     kept: ndarray,
     output: ndarray,
 ) -> None:
-    """Fill the output, and keep each key's 1 + d^2 and its weights."""
-    scale, count = np.float32(_scale(log_scale, len(points))[0]), points.shape[1]
+    """Fill the output, and keep the points as columns, and each key's 1 + d^2 and weights."""
+    _transpose(given, points)
+    scale, count = np.float32(_scale(log_scale[()], len(points))[0]), points.shape[1]
     bases, weights, least, total = kept[0], kept[1], kept[0, -1], kept[1, -1]
     for i in range(count):
         least[i], total[i] = np.inf, 0
@@ -137,35 +140,40 @@ def _answer(
         for i in range(count):
             shift = math.log(total[i])
             for key in range(len(keys)):
-                output[key, i] = np.float32(POWER) * math.log(least[i] / bases[key, i]) - shift
+                output[i, key] = np.float32(POWER) * math.log(least[i] / bases[key, i]) - shift
         return
-    for column in range(len(output)):
+    for column in range(output.shape[1]):
         for i in range(count):
-            output[column, i] = 0
+            total[i] = 0
         for key in range(len(keys)):
-            _add(output[column], targets[key, column], weights[key])
+            _add(total, targets[key, column], weights[key])
         for c in range(len(points)):
-            _add(output[column], slope[c, column], points[c])
+            _add(total, slope[c, column], points[c])
+        for i in range(count):
+            output[i, column] = total[i]
 
 
 @kernel_with_nan
 def _pull(
-    points: ndarray,
     keys: ndarray,
-    log_scale: float,
+    log_scale: ndarray,
     targets: ndarray,
     slope: ndarray,
+    points: ndarray,
     kept: ndarray,
+    by_output: ndarray,
     grad: ndarray,
     by_logs: ndarray,
     by_points: ndarray,
+    by_given: ndarray,
     by_keys: ndarray,
     by_log_scale: ndarray,
     by_targets: ndarray,
     by_slope: ndarray,
 ) -> None:
-    """Every array after `grad` starts at 0. `by_logs` is for the logarithms of the weights."""
-    (exact, growth), gain, by_scale = _scale(log_scale, len(points)), np.float32(KEY_GAIN), 0.0
+    """`grad`, `by_logs` (of the weights) and `by_points` are zeros, with a column a point."""
+    _transpose(by_output, grad)
+    (exact, growth), gain, by_scale = _scale(log_scale[()], len(points)), np.float32(KEY_GAIN), 0.0
     scale, count, weights, total = np.float32(exact), points.shape[1], kept[1], by_logs[-1]
     for key in range(len(keys)):
         own = by_logs[key]
@@ -203,3 +211,4 @@ def _pull(
             _add(by_points[c], slope[c, column], grad[column])
             by_slope[c, column] = _dot(points[c], grad[column])
     by_log_scale[()] = by_scale * growth
+    _transpose(by_points, by_given)

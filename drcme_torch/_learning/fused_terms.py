@@ -1,7 +1,8 @@
 """`terms.py` in kernels, for class labels and for scalar targets.
 
-Each gives the rows' losses from their peers' weights and from the prototypes' `estimates`, if there
-are any. It leaves the losses' slopes in `by_estimates`, and in place of the first weights.
+Each fills in the rows' losses, from their peers' weights and any estimates by the prototypes, and
+gives their mean. It also writes their slopes: those in the distances take the place of the first
+plane of weights.
 """
 
 import math
@@ -35,6 +36,14 @@ def _fall(weight: Value) -> Value:
     return weight * (weight - np.float32(1))
 
 
+@compiled
+def _mean(losses: ndarray) -> float:
+    total = 0.0
+    for i in range(len(losses)):
+        total += losses[i]
+    return total / len(losses)
+
+
 @kernel
 def score_classes(
     planes: ndarray,
@@ -44,7 +53,7 @@ def score_classes(
     rows: ndarray,
     by_logs: ndarray,
     losses: ndarray,
-) -> None:
+) -> float:
     count, weights, zero = len(labels), planes[0], np.float32(0)
     scored = low = 0.0
     for i in range(count):
@@ -69,7 +78,7 @@ def score_classes(
         for j in range(count):
             weights[i, j] = (by_own if labels[j] == label else by_others) * _fall(weights[i, j])
     if not len(logs):
-        return
+        return _mean(losses)
     level, low, shares = formulas.low_share(1 / logs.shape[1]), 0.0, rows[OWN]
     for i in range(count):
         shares[i] = math.exp(logs[i, labels[i]])
@@ -78,6 +87,7 @@ def score_classes(
     for i in range(count):
         losses[i] += formulas.surprise(float(logs[i, labels[i]]), floor)
         by_logs[i, labels[i]] = -shares[i] / (shares[i] + floor) if floor else -1.0
+    return _mean(losses)
 
 
 @kernel
@@ -89,7 +99,7 @@ def score_numbers(
     rows: ndarray,
     by_estimates: ndarray,
     losses: ndarray,
-) -> None:
+) -> float:
     count, zero, one = len(targets), np.float32(0), np.float32(1)
     mean_error = _standardise(targets, rows)
     rising, falling = rows[RISING], rows[FALLING]
@@ -127,6 +137,7 @@ def score_numbers(
         error = estimates[i, 0] - targets[i]
         losses[i] += abs(error) / baseline
         by_estimates[i, 0] = np.sign(error) / baseline
+    return _mean(losses)
 
 
 @compiled

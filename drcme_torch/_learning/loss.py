@@ -18,7 +18,7 @@ from .._runtime.devices import without_autocast
 from .._solvers.losses import prediction_losses
 from . import fused_loss, terms
 from .criterion import Criterion
-from .formulas import PEER_WEIGHT
+from .formulas import MAX_PEERS, PEER_WEIGHT
 from .memory import MEMORY_ROWS, Memory, of_the_batch
 from .peers import Peers
 
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 # The solver's gradient to the encoder is noisy: it comes from a few rows.
 SOLVER_WEIGHT = 0.02
-# A larger batch is judged in parts, so that time and memory do not grow with its square.
-MAX_PEERS = 1024
 # With fewer classes, even a small batch holds enough pairs.
 MANY_CLASSES = 32
 
@@ -62,7 +60,7 @@ def loss_of(
         else:
             losses = _plain_losses(head(points, **{name: tags}), targets, head.options, criterion)
     if criterion.reduction != "none":
-        return criterion.reduced(losses, targets)
+        return criterion.reduced(losses, targets) if losses.ndim else losses
     if kept is not None:
         losses = losses.new_zeros(len(kept)).masked_scatter(kept, losses)
     return losses.view(embeddings.shape[:-1])
@@ -82,6 +80,7 @@ def _plain_losses(
 def _training_losses(
     head: "DRCMELayer", points: Tensor, targets: Tensor, tags: Tensor | None, criterion: Criterion
 ) -> Tensor:
+    """(B,), or already their mean."""
     options, prototypes = head.options, head.prototypes
     targets = (
         criterion.smoothed(targets, points) if options.num_classes else checks.widened(targets)
@@ -89,9 +88,10 @@ def _training_losses(
     estimate = None if prototypes is None else prototypes(points, options)
     if estimate is None:
         _warn_of_lone_rows(targets, options)
-    is_small = 0 < len(points) <= MAX_PEERS and not criterion.memory
-    if is_small and fused_loss.is_usual(points, targets, options) and not _needs_solver(options):
-        usual = fused_loss.losses_of(points, targets, tags, estimate, options)
+    is_whole = not criterion.memory and not _needs_solver(options)
+    if is_whole and fused_loss.is_usual(points, targets, options):
+        as_mean = criterion.reduction == "mean" and criterion.weight is None
+        usual = fused_loss.losses_of(points, targets, tags, estimate, options, as_mean)
         if usual is not None:
             return criterion.weighted(usual, targets)
     if not len(points) or not checks.all_finite(points):

@@ -1,5 +1,8 @@
 """What is known to be slow or wrong on a GPU, checked on the CPU by the path that a GPU takes."""
 
+from functools import partialmethod
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,10 +15,25 @@ from drcme_torch._learning import fused_loss, fused_prototypes
 WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "bincount"}
 
 
+def _tolist(tensor, waits):
+    """It is not dispatched on the CPU."""
+    waits.append("tolist")
+    return torch._C.TensorBase.tolist(tensor)
+
+
 class Recorded(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.waits, self.products, self.names = [], set(), set()
+        self.lists = mock.patch.object(torch.Tensor, "tolist", partialmethod(_tolist, self.waits))
+
+    def __enter__(self):
+        self.lists.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self.lists.stop()
+        return super().__exit__(*error)
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         name = function.overloadpacket.__name__
