@@ -136,7 +136,7 @@ class DRCMELayer(LayerState):
         distributed: Mode = "replicated",
         device: torch.device | str | None = None,
         **options: Unpack[OptionArguments],
-    ) -> "DRCMELayer":
+    ) -> DRCMELayer:
         """The layer that a checkpoint describes, in `eval()`.
 
         Args:

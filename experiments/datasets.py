@@ -31,7 +31,7 @@ class Split(NamedTuple):
     inputs: Tensor
     targets: Tensor
 
-    def rows(self, index: Tensor | slice) -> "Split":
+    def rows(self, index: Tensor | slice) -> Split:
         return Split(self.inputs[index], self.targets[index])
 
 
@@ -58,7 +58,7 @@ def load_table(folder: Path, name: str, seed: int, shares: tuple[float, ...]) ->
     else:
         targets = torch.tensor(standardised(last).to_numpy("float32")[:, 0])
     columns = torch.tensor(inputs.to_numpy("float32")).contiguous(), targets
-    return list(map(Split, *(column.tensor_split(edges) for column in columns)))
+    return list(map(Split, *(column.tensor_split(edges) for column in columns), strict=True))
 
 
 def load_banking77(folder: Path) -> tuple[Split, Split, Tensor]:

@@ -23,7 +23,7 @@ class Schema:
     num_classes: int | None = None
     bounds: tuple[float, ...] | None = None
 
-    def under(self, options: Options) -> "Schema":
+    def under(self, options: Options) -> Schema:
         """The same widths, with the limits of these options."""
         if self.out_features is not None:
             options.check_outputs(self.out_features)

@@ -29,7 +29,7 @@ class StoredBank(NamedTuple):
             (tensors if isinstance(value, Tensor) else fields)[_CALIBRATION + name] = value
         return pack(fields, tensors)
 
-    def fitted_to(self, schema: Schema, capacity: int | None) -> "StoredBank":
+    def fitted_to(self, schema: Schema, capacity: int | None) -> StoredBank:
         """The same with its rows checked; a `ValueError` if they do not suit a layer."""
         if self.checked:
             return self

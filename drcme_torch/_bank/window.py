@@ -18,7 +18,7 @@ class Window(NamedTuple):
     stop: int
 
     @classmethod
-    def over(cls, rows: Tensor) -> "Window":
+    def over(cls, rows: Tensor) -> Window:
         """These very rows, with no room."""
         return cls(rows, 0, len(rows))
 
@@ -29,7 +29,7 @@ class Window(NamedTuple):
         picks: Tensor | None = None,
         size: int = 0,
         dtype: torch.dtype | None = None,
-    ) -> "Window":
+    ) -> Window:
         """A copy of the rows, or of those picked, in a storage of at least this size."""
         count, rows = len(rows if picks is None else picks), rows.to(dtype or rows.dtype)
         storage = rows.new_empty((max(size, int(count * (1 + LEAST_ROOM))), *rows.shape[1:]))
@@ -48,7 +48,7 @@ class Window(NamedTuple):
         is_as_precise = torch.promote_types(self.storage.dtype, new.dtype) == self.storage.dtype
         return is_as_precise and self.stop + len(new) <= len(self.storage)
 
-    def extended(self, new: Tensor, leaving: int = 0) -> "Window":
+    def extended(self, new: Tensor, leaving: int = 0) -> Window:
         """With the new rows after the others, and without the first `leaving`."""
         window = self._replace(start=self.start + leaving)
         if not self.has_room_for(new):

@@ -46,7 +46,7 @@ class Neighbourhood(Edges):
         super().__init__(found.distances, request.options, request.usable, request.key_dtype)
         self.request, self.found = request, found
 
-    def under(self, options: Options) -> "Neighbourhood":
+    def under(self, options: Options) -> Neighbourhood:
         """The neighbourhood of settings that reach no farther, without the rows they leave."""
         request = replace(self.request, options=options)
         distances, indices, beyond = self.found

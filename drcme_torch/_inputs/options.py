@@ -105,17 +105,17 @@ class Options:
         """For what the engine derives from these options alone."""
         return {}
 
-    def changed(self, changes: Mapping[str, Any]) -> "Options":
+    def changed(self, changes: Mapping[str, Any]) -> Options:
         """A copy with these options replaced."""
         return replace(self, **changes) if changes else self
 
-    def exact(self) -> "Options":
+    def exact(self) -> Options:
         """A copy with no smoothing."""
         if self.smoothing is None and not self.training:
             return self
         return replace(self, smoothing=None, training=False)
 
-    def in_training(self) -> "Options":
+    def in_training(self) -> Options:
         """A copy for a layer in `train()`."""
         return replace(self, training=True)
 

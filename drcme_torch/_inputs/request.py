@@ -35,8 +35,8 @@ class Support:
     key_rows: Tensor | None = None  # -1 for a key that is no longer in use
     checked: bool = False  # The rows' values need no check.
     sharded: bool = False  # Other processes hold the rest of the rows.
-    index: "Index | None" = None
-    calibration: "Calibration | None" = None
+    index: Index | None = None
+    calibration: Calibration | None = None
 
 
 class Column(NamedTuple):
@@ -82,7 +82,7 @@ class Request:
     shape: torch.Size  # the leading shape of the queries
     target_shape: torch.Size
     dtype: torch.dtype
-    index: "Index | None" = None
+    index: Index | None = None
     key_rows: Tensor | None = None  # As in `Support`. There are then more keys than rows.
     beta: Tensor | None = None  # (Q, ...): the predictions whose risk is asked for
 
@@ -99,7 +99,7 @@ class Request:
         """The dtype whose rounding the distances carry."""
         return self.dtype if self.keys is None else self.keys.values.dtype
 
-    def mapped(self, change: Change) -> "Request":
+    def mapped(self, change: Change) -> Request:
         """The request with `change` applied to each tensor, always in the same order."""
         columns: dict[str, Any] = {
             name: column._replace(values=change(column.values)) for name, column in self._columns()
@@ -111,7 +111,7 @@ class Request:
             **columns,
         )
 
-    def select(self, queries: Tensor | slice) -> "Request":
+    def select(self, queries: Tensor | slice) -> Request:
         """The request of some of the queries. No support is copied."""
         if isinstance(queries, slice) and queries.indices(len(self)) == (0, len(self), 1):
             return self

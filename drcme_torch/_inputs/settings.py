@@ -70,9 +70,7 @@ class Settings:
         """Whether the constructor said that the targets are classes, or that they are real."""
         return any(name in self.named for name in ("num_classes", "quantile", "loss_fn", "bounds"))
 
-    def after_loading(
-        self, given: Values | None, tuned: Values, learnt: Sequence[str]
-    ) -> "Settings":
+    def after_loading(self, given: Values | None, tuned: Values, learnt: Sequence[str]) -> Settings:
         """With a checkpoint's options. Format version 1 does not say what was `given`.
 
         A tuned value stays in force, unless this layer was built with another value for it than

@@ -32,7 +32,7 @@ MANY_CLASSES = 32
 
 
 def loss_of(
-    head: "DRCMELayer",
+    head: DRCMELayer,
     embeddings: Tensor,
     targets: Tensor,
     ids: Labels | None,
@@ -78,7 +78,7 @@ def _plain_losses(
 
 
 def _training_losses(
-    head: "DRCMELayer", points: Tensor, targets: Tensor, tags: Tensor | None, criterion: Criterion
+    head: DRCMELayer, points: Tensor, targets: Tensor, tags: Tensor | None, criterion: Criterion
 ) -> Tensor:
     """(B,), or already their mean."""
     options, prototypes = head.options, head.prototypes

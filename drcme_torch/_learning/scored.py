@@ -44,7 +44,7 @@ class Scored(NamedTuple):
             raise ValueError("rows selects nothing: choose at least one row to score")
         return positions.flatten()
 
-    def subset(self, rows: Tensor) -> "Scored":
+    def subset(self, rows: Tensor) -> Scored:
         tags = self.support.query_tags
         support = replace(self.support, query_tags=None if tags is None else tags[rows])
         return Scored(self.queries[rows], self.targets[rows], support)

@@ -27,7 +27,7 @@ QUIET_SECONDS = 2  # A shorter refill shows no progress bar.
 class Keeper:
     """What a `RefreshBank` knows of one module, from its `fit` through any later tests."""
 
-    def __init__(self, options: "RefreshBank", module: LightningModule) -> None:
+    def __init__(self, options: RefreshBank, module: LightningModule) -> None:
         self.options, self.module = options, module
         self.training = module.trainer.state.fn == "fit"
         self.filled_from: bytes | None = None  # The digest of the bank's weights.

@@ -51,7 +51,7 @@ class Source:
         limit = int(trainer.fast_dev_run) or None  # type: ignore[attr-defined]
         return cls(loaders, hooks, [limit] * len(loaders.flattened))
 
-    def sample(self) -> "Source":
+    def sample(self) -> Source:
         """A batch or two, to try before training. A shorter loader runs out here too."""
         sizes = [sized_len(loader) or 0 for loader in self.loaders.flattened]
         longest = 1 if 1 in self.limits else 2

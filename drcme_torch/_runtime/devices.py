@@ -3,14 +3,11 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def working_device(device: torch.device) -> torch.device:
@@ -25,7 +22,7 @@ def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
 
-def through_cpu(call: Callable[P, R]) -> Callable[P, R]:
+def through_cpu[**P, R](call: Callable[P, R]) -> Callable[P, R]:
     """Let a public call take tensors on MPS, and return its results there."""
 
     @functools.wraps(call)

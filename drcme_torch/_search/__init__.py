@@ -31,7 +31,7 @@ class Neighbours(NamedTuple):
     indices: Tensor  # (Q, M)
     beyond: Tensor  # (Q, 1): no other usable row is nearer than this
 
-    def select(self, queries: Tensor) -> "Neighbours":
+    def select(self, queries: Tensor) -> Neighbours:
         return Neighbours(*(field[queries] for field in self))
 
 

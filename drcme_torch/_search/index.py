@@ -31,7 +31,7 @@ FEW_QUERIES = 64
 # Rows that were added later are always searched, until they are this share of the rows in cells.
 LOOSE_SHARE = 0.25
 
-_BY_ADDRESS: "weakref.WeakValueDictionary[int, Index]" = weakref.WeakValueDictionary()
+_BY_ADDRESS: weakref.WeakValueDictionary[int, Index] = weakref.WeakValueDictionary()
 _OF_LONE_KEYS = WeakTensorKeyDictionary()
 
 

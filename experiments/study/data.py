@@ -66,7 +66,7 @@ def three_digit_numbers(sources: Sources) -> Data:
             canvas[..., top : top + 14, left : left + 14] = small[chosen]
         return Split(canvas, numbers)
 
-    return Data(*map(compose, sources.digits, (20, 3, 5)))
+    return Data(*map(compose, sources.digits, (20, 3, 5), strict=True))
 
 
 def characters(sources: Sources, background: bool = False) -> Data:

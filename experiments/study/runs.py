@@ -72,10 +72,10 @@ class Run:
         model.load_state_dict(self._snapshots[snapshot])
         return model.eval().requires_grad_(False)
 
-    def embedded(self, snapshot: int = -1) -> "Embedded":
+    def embedded(self, snapshot: int = -1) -> Embedded:
         return Embedded(self.model(snapshot), self.data, self.num_classes)
 
-    def remembered(self, label: str, measure: Callable[["Run"], Any]) -> Any:
+    def remembered(self, label: str, measure: Callable[[Run], Any]) -> Any:
         return self.study.remembered(self.name, f"{self.stem}.{label}", lambda: measure(self))
 
     def _untrained(self) -> nn.Sequential:

@@ -233,7 +233,7 @@ def test_bad_input_is_a_clear_error(change, message):
         {"rho": 0.0, "learn": ["rho"]},
         {"capacity": 0},
     ],
-    ids=str,
+    ids=" ".join,
 )
 def test_options_without_a_meaning_are_refused_when_the_layer_is_built(options):
     with pytest.raises(ValueError, match=list(options)[-1]):

@@ -35,7 +35,7 @@ def runs_triton(device: torch.device) -> bool:
         return False
     try:
         import_module("triton").runtime.driver.active.get_current_target()
-    except (ImportError, RuntimeError, OSError, AssertionError, CalledProcessError):
+    except ImportError, RuntimeError, OSError, AssertionError, CalledProcessError:
         return False
     return True
 
