@@ -18,7 +18,7 @@ def run(queries: Tensor, support: Support, options: Options, read: Readout) -> A
     """Check a call, search, and give what `read` reads in the caller's shape and dtype."""
     if torch.jit.is_tracing():
         raise RuntimeError(
-            "torch.jit.trace, and ONNX export through it, would record the neighbours of the "
+            "tracing, and ONNX export through it, would record the neighbours of the "
             "example and reuse them for every input: use torch.export.export"
         )
     if type(read) is Estimate and not support.sharded:

@@ -87,7 +87,9 @@ class _Losses(torch.autograd.Function):
         by_rows[:] = grad.numpy() if grad.ndim else float(grad.numpy()) / len(by_rows)
         fused_peers.pull_points(distances.numpy(), planes.numpy()[0], *batch, by_rows, mixing)
         half = torch.from_numpy(mixing)
-        by_points = half.mm(centred).addmm_(half.T, centred)
+        by_points = torch.from_numpy(np.empty(centred.shape, _FLOAT))
+        # In place, or autocast would lower the precision of a backward pass that runs under it.
+        by_points.addmm_(half, centred, beta=0).addmm_(half.T, centred)
         if not len(slopes):
             return by_points, None, None
         fused_terms.pull_estimates(slopes, by_rows, by_estimate := np.empty(slopes.shape, _FLOAT))

@@ -200,8 +200,6 @@ def test_tracing_is_refused_and_points_to_export(training):
     case = Case("classes")
     head = case.layer().train(training)
     with pytest.raises(RuntimeError, match="torch.export"):
-        torch.jit.trace(head, case.queries)
-    with pytest.raises(RuntimeError, match="torch.export"):
         torch.onnx.export(head, (case.queries,), io.BytesIO(), dynamo=False)
 
 

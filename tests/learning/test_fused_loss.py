@@ -98,6 +98,25 @@ def test_labels_may_change_before_the_backward_pass():
     assert torch.equal(torch.autograd.grad(loss, points)[0], expected)
 
 
+@pytest.mark.parametrize("classes", [3, None])
+def test_a_backward_pass_under_autocast_keeps_its_precision(classes):
+    head = DRCMELayer(7, num_classes=classes, learn=["prototypes"])
+    given = *batch("clusters", 30, 3), torch.randn(30)
+    expected = loss_and_gradients(head, *given)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(loss_and_gradients(head, *given), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("classes", [3, None])
+def test_the_mean_is_that_of_the_rows(classes):
+    head = DRCMELayer(7, num_classes=classes, learn=["prototypes"])
+    points, labels = batch("clusters", 30, 3)
+    losses, *expected = loss_and_gradients(head, points, labels, torch.full((30,), 1 / 30))
+    mean = head.loss(points.requires_grad_(), labels)
+    found = torch.autograd.grad(mean, [points, *head.parameters()])
+    torch.testing.assert_close([mean, *found], [losses.mean(), *expected])
+
+
 def test_a_kept_graph_gives_the_same_gradient_again():
     head, (points, labels) = DRCMELayer(7, num_classes=3), batch("clusters", 30, 3)
     loss = head.loss(points.requires_grad_(), labels)

@@ -152,7 +152,8 @@ def test_a_batch_of_lone_rows_points_to_the_prototypes():
 
 @pytest.mark.parametrize("name", ["classes", "scalar"])
 def test_a_large_batch_is_judged_in_parts_and_keeps_no_pairs(name, monkeypatch):
-    monkeypatch.setattr("drcme_torch._learning.loss.MAX_PEERS", 50)
+    for module in ("loss", "fused_loss"):
+        monkeypatch.setattr(f"drcme_torch._learning.{module}.MAX_PEERS", 50)
     head, embeddings, targets = batch_for(name, 150)
     parts = zip(embeddings.split(50), targets.split(50), strict=True)
     losses, gradients = zip(*(loss_and_gradient(head, *part) for part in parts), strict=True)

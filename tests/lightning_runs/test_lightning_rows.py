@@ -160,6 +160,8 @@ def test_true_half_precision_does_not_round_the_targets():
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_persistent_workers_keep_their_steps(stream):
+    torch.multiprocessing.set_forkserver_preload(["lightning.pytorch", "drcme_torch"])  # For speed.
+
     def fit(refresh):
         model = Checked() if refresh else Model()
         rows = DataLoader(

@@ -155,5 +155,5 @@ def bound(
     numbers = tile * (ROWS // GROUP) + tl.arange(0, ROWS // GROUP)
     is_kept = (numbers < groups)[:, None] & is_query[None, :]
     tl.store(lines[None, :] + groups * GROUP + numbers[:, None], least, is_kept)
-    own_bits = point_squares.to(tl.int32, bitcast=True)
-    tl.store(lines + groups * (GROUP + 1), own_bits, is_query & (tile == 0))
+    if tile == 0:
+        tl.store(lines + groups * (GROUP + 1), point_squares.to(tl.int32, bitcast=True), is_query)
