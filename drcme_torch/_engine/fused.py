@@ -1,7 +1,8 @@
 """The usual call as a search and one kernel, in place of dozens of tensor operations.
 
-The usual call asks one set of rows for float32 class or scalar estimates, and needs no gradient
-but the queries'. It has the default or tuned settings, or for scalars the paper's k and rho.
+The usual call asks a bank, or one set of float32 rows, for class or scalar estimates. It has no
+mask or tags, and needs no gradient but the queries'. It has the default or tuned settings, or for
+scalars the paper's k and rho.
 Anything else takes the general path's checks and search, which also report bad input.
 """
 
@@ -12,9 +13,10 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .._inputs.checks import all_finite, are_classes
+from .._inputs.checks import all_finite, are_classes, check_vectors
 from .._inputs.options import Options
 from .._inputs.request import Support
+from .._runtime.arrays import as_array
 from .._search import METRICS
 from .fused_answer import can_answer
 from .fused_kernels import ANSWERED, UNUSUAL
@@ -24,8 +26,8 @@ from .widening import GROWTH
 
 # Larger calls are chunked by the general path, whose cost for each call no longer matters.
 MOST_NUMBERS = 2**21
-_QUERY_DTYPES = torch.float32, torch.bfloat16, torch.float16
-_TARGET_DTYPES = torch.float32, torch.int64
+_QUERY_DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
+_TARGET_DTYPES = torch.float32, torch.int64, torch.float64
 
 General = Callable[[Tensor], Tensor]
 
@@ -36,10 +38,15 @@ def estimate(
     """The estimate, or None if this is not the usual call. `general` answers unusual queries."""
     if not _is_usual(queries, support) or options.balanced or options.distance not in METRICS:
         return None
-    targets = support.targets
-    plan = plan_of(options, targets.shape[0], torch.float32)
+    keys, targets = support.keys, support.targets
+    assert keys is not None
+    plan = plan_of(options, targets.shape[0], keys.dtype)
     if plan is None or not (support.checked or _has_good_values(support, options)):
         return None
+    if support.weights is not None and not as_array(support.weights).all():
+        return None  # A row that weighs nothing must be masked.
+    if queries.dtype is torch.float64:
+        check_vectors("queries", queries)
     if queries.ndim == 2 and targets.ndim == 1 and options.quantile is None:
         return _estimate(queries, support, options, plan, general, plan.wanted)
     flat = queries.reshape(-1, queries.shape[-1])
@@ -82,13 +89,12 @@ def _estimate(
 def _is_usual(queries: Tensor, support: Support) -> bool:
     keys, targets = support.keys, support.targets
     return (
-        support.weights is support.mask is support.query_tags is None
+        support.mask is support.query_tags is None
         and type(queries) is type(keys) is type(targets) is Tensor
-        and (support.checked or _is_like_a_bank(keys, targets))
+        and (support.checked or (support.weights is None and _is_like_a_bank(keys, targets)))
         and ((queries.is_cpu and keys.is_cpu) or queries.device == keys.device)
         and queries.layout is torch.strided
         and queries.dtype in _QUERY_DTYPES
-        and keys.dtype is torch.float32
         and targets.dtype in _TARGET_DTYPES
         and queries.ndim > 0
         and queries.shape[-1] == keys.shape[1]
@@ -100,6 +106,7 @@ def _is_usual(queries: Tensor, support: Support) -> bool:
 def _is_like_a_bank(keys: Tensor, targets: Tensor) -> bool:
     return (
         keys.layout == targets.layout == torch.strided
+        and keys.dtype is torch.float32
         and keys.ndim == 2
         and keys.numel() > 0
         and keys.is_contiguous()

@@ -9,13 +9,15 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._runtime import arrays, cuda, lanes
-from .._runtime.arrays import Array, as_array, as_tensor, empty
+from .._runtime.arrays import Array, as_array, as_tensor, empty, library_of
 from .._runtime.kernels import launch
 from .fused_kernels import classify, regress, scratch_shape
 from .fused_plan import Plan
 
-NOTHING = np.empty((0, 0))
+NOTHING: Array = np.empty((0, 0))
 _NO_TENSOR = torch.from_numpy(NOTHING)
+# The kernels' products of distances, targets and weights stay in range up to this size.
+LARGEST = 1e40
 MOST_ROWS = 2**12  # For each query. The scratch has room for eight, however few there are.
 
 
@@ -45,6 +47,15 @@ class Slopes(NamedTuple):
         pulled = empty(like, like.shape)
         _launch(self.plan, self.found, given, pulled, empty(like, like.shape[:1]))
         return pulled
+
+
+def relative(weights: Array) -> Array | None:
+    """(Q, M) weights as `Found` has them. None if any is huge, or tiny beside the others."""
+    xp = library_of(weights)
+    weights = xp.asarray(weights, dtype=xp.float64)
+    largest = xp.amax(weights, 1, keepdims=True)
+    is_in_range = (weights > largest / LARGEST) & (largest < LARGEST)
+    return weights / largest if is_in_range.all() else None
 
 
 def can_answer(queries: Tensor, plan: Plan, wanted: int) -> bool:

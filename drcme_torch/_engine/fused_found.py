@@ -16,14 +16,11 @@ from .._runtime.arrays import as_array, as_tensor, library_of
 from .._runtime.elementwise import fixed
 from .._runtime.first_order import refuse_second_derivative
 from .._search import FAR, Neighbours
-from .fused_answer import NOTHING, Found, Slopes, answer, can_answer, received
+from .fused_answer import LARGEST, NOTHING, Found, Slopes, answer, can_answer, received, relative
 from .fused_plan import Plan, plan_of
 from .neighbourhood import weights_at
 from .rule import k_of
 from .widening import Shortcut
-
-# The kernels' products of distances, targets and weights stay in range up to this size.
-LARGEST = 1e40
 
 
 def shortcut_for(request: Request, options: Options) -> Shortcut | None:
@@ -70,10 +67,9 @@ def _in_range(request: Request, neighbours: Neighbours) -> Found | None:
     elif (targets := widened(targets)).dtype == torch.float64 and targets.abs().max() > LARGEST:
         return None
     if (given := weights_at(request, indices)) is not None:
-        weights = as_array(given)
-        weights = weights / xp.amax(weights, 1, keepdims=True)
-        if not weights.min() > 1 / LARGEST:
-            return None
+        weights = relative(as_array(given))
+    if weights is None:
+        return None
     places = xp.arange(indices.numel(), device=values.device).reshape(values.shape)
     return Found(values, places, as_array(targets).ravel(), weights, bool(ends[0, 0] >= FAR))
 

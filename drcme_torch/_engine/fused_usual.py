@@ -1,7 +1,6 @@
 """The usual call's search and answer, with no tensor operation between them."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from .._search.cpu.packing import METRICS
 from .._search.cpu.pull import pulled
 from .._search.cpu.scan import NO_EXCLUSIONS, Exclusions
 from .._search.distances import placed
-from .fused_answer import NOTHING, Found, answer, received
+from .fused_answer import LARGEST, NOTHING, Found, answer, received, relative
 from .fused_plan import Plan
 
 
@@ -32,44 +31,65 @@ def answered(
     wanted: int,
     radii: ndarray | None,
 ) -> tuple[Tensor, ndarray] | None:
-    """The estimates, and the kernel's verdict on each. None if the search cannot take the queries.
-
-    `radii` only save the CPU's search some work.
-    """
-    keys, is_cosine = support.keys, options.distance == "cosine"
+    """The estimates, and the kernel's verdict on each. None if the kernels cannot take the call."""
+    keys, distance = support.keys, options.distance
     assert keys is not None
-    on_host, hidden = arrays.on_host(queries), {}
-    queries = placed(queries, options) if is_cosine and on_host else widened(queries).contiguous()
-    points, key_rows = as_array(queries), support.key_rows
-    xp = library_of(points)
-    if key_rows is not None:  # As a tag, a disused key's row of -1 hides it.
-        tags = xp.full((len(points),), -1, device=points.device)
-        hidden = {"key_tags": as_array(key_rows), "query_tags": tags}
-    if on_host and math.isfinite((wide := points.astype(np.float64, "C")).sum()):
-        exclusions = Exclusions(**hidden) if hidden else NO_EXCLUSIONS
-        exclusions = exclusions if radii is None else exclusions._replace(radii=radii)
-        distances, slots = searched(wide, keys, wanted, options, exclusions, support.index)
-    elif not on_host and gpu.serves(points, keys, options.distance, wanted):
-        distances, slots = gpu.kernels().search(points, keys, wanted, is_cosine, **hidden)
-    else:
+    is_wide = torch.float64 in (queries.dtype, keys.dtype, support.targets.dtype)
+    if distance == "cosine" and arrays.on_host(queries):  # The GPU's kernels scale them.
+        queries = placed(queries, options)
+    queries = widened(queries).contiguous()
+    points = as_array(queries)
+    if (nearest := _nearest(points, keys, support, options, wanted, radii)) is None:
         return None
-    targets = as_array(support.targets).ravel()
+    distances, slots, rows = nearest
+    targets, weights = as_array(support.targets).ravel(), NOTHING
+    if is_wide and not max(float(distances.max()), float(abs(targets[rows]).max())) <= LARGEST:
+        return None
+    if (
+        support.weights is not None
+        and (weights := relative(as_array(support.weights)[rows])) is None
+    ):
+        return None
     wants_gradient = queries.requires_grad and torch.is_grad_enabled()
     if wants_gradient and plan.num_classes and not support.checked:
-        targets = xp.asarray(targets, copy=True)  # The backward pass reads them again.
-    rows = hidden["key_tags"][slots] if hidden else slots
-    found = Found(distances, rows, targets, NOTHING, wanted == targets.shape[0])
-    result, verdicts, slopes = answer(plan, found, "float32", wants_gradient)
+        targets = _copy(targets)  # The backward pass reads them again.
+    found = Found(distances, rows, targets, weights, wanted == targets.shape[0])
+    dtype = "float64" if is_wide else "float32"
+    result, verdicts, slopes = answer(plan, found, dtype, wants_gradient)
     if wants_gradient:
-        pull: Callable[..., Tensor] = _pulled_on_host if on_host else gpu.kernels().pulled
-        copy = points.copy() if on_host else points.clone()
-        state = result, pull, copy, options.distance, slots, slopes
-        result = _Answered.apply(queries, keys, state)
+        result = _Answered.apply(queries, keys, (result, _copy(points), distance, slots, slopes))
     return result, received(verdicts, distances)
 
 
-def _pulled_on_host(points: ndarray, keys: Tensor, distance: str, *found: Array) -> Tensor:
-    return pulled(points, keys.numpy(), METRICS.index(distance), *found, False)[0]  # type: ignore
+def _nearest(
+    points: Array,
+    keys: Tensor,
+    support: Support,
+    options: Options,
+    wanted: int,
+    radii: ndarray | None,
+) -> tuple[Array, Array, Array] | None:
+    """Their distances, their keys and their rows. `radii` only save the CPU some work."""
+    hidden = {}
+    if support.key_rows is not None:  # As a tag, a disused key's row of -1 hides it.
+        tags = library_of(points).full(points.shape[:1], -1, device=points.device)
+        hidden = {"key_tags": as_array(support.key_rows), "query_tags": tags}
+    if type(points) is ndarray:
+        if not math.isfinite((points := points.astype(np.float64)).sum()):
+            return None
+        exclusions = Exclusions(**hidden) if hidden else NO_EXCLUSIONS
+        exclusions = exclusions if radii is None else exclusions._replace(radii=radii)
+        distances, slots = searched(points, keys, wanted, options, exclusions, support.index)
+    elif gpu.serves(points, keys, options.distance, wanted):
+        is_cosine = options.distance == "cosine"
+        distances, slots = gpu.kernels().search(points, keys, wanted, is_cosine, **hidden)
+    else:
+        return None
+    return distances, slots, hidden["key_tags"][slots] if hidden else slots
+
+
+def _copy(array: Array) -> Array:
+    return array.copy() if type(array) is ndarray else array.clone()
 
 
 class _Answered(torch.autograd.Function):
@@ -84,6 +104,8 @@ class _Answered(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         refuse_second_derivative()
-        (keys,), (pull, points, distance, slots, slopes) = ctx.saved_tensors, ctx.state
+        (keys,), (points, distance, slots, slopes) = ctx.saved_tensors, ctx.state
         found = slopes.found.distances, slots, slopes.times(grad)
-        return pull(points, keys, distance, *found), None, None
+        if type(points) is not ndarray:
+            return gpu.kernels().pulled(points, keys, distance, *found), None, None
+        return pulled(points, keys.numpy(), METRICS.index(distance), *found, False)[0], None, None

@@ -11,7 +11,7 @@ import torch
 
 import drcme_torch
 from drcme_torch import DRCMELayer
-from drcme_torch._engine import fused, fused_found, widening
+from drcme_torch._engine import entry, fused, fused_found, widening
 
 KINDS = [{}, {"quantile": 0.3}, {"quantile": [0.8]}, {"num_classes": 3}, {"num_classes": 900}]
 RULES = [
@@ -120,6 +120,39 @@ def test_ties_tiny_banks_and_other_layouts_change_nothing(kind, rows, dtype):
         found = with_gradient(head, some)
         torch.testing.assert_close(found[0], expected[0])
         assert found[1].isfinite().all() and found[1].dtype == dtype
+
+
+BANKS = {
+    "weights": lambda keys, targets: (keys, targets, torch.rand(len(keys)) + 0.01),
+    "some weights 0": lambda keys, targets: (keys, targets, keys[:, 0].relu()),
+    "extreme weights": lambda keys, targets: (keys, targets, (30 * keys[:, 0].double()).exp()),
+    "float64 keys": lambda keys, targets: (keys.double(), targets, None),
+    "huge keys": lambda keys, targets: (1e60 * keys.double(), targets, None),
+    "float64 targets": lambda keys, targets: (keys, targets.double() * 1.1, None),
+    "huge targets": lambda keys, targets: (keys, targets.double() * 1e70, None),
+}
+
+
+@pytest.mark.parametrize("bank", BANKS)
+@pytest.mark.parametrize("kind", [*KINDS[:2], KINDS[3] | {"distance": "cosine"}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_banks_with_weights_or_in_float64(bank, kind, dtype):
+    rows = data_for(kind, 400, 14)
+    keys, targets, weights = BANKS[bank](*rows)
+    targets = rows[1] if "num_classes" in kind else targets
+    head = DRCMELayer(14, **kind, dtype=keys.dtype).eval()
+    head.bank.add(keys, targets, ids=range(400), weights=weights)
+    head.bank.remove(range(5))
+    queries = torch.randn(20, 14, dtype=dtype) * (keys.std() if dtype == keys.dtype else 1)
+    with on_tensors():
+        expected = with_gradient(head, queries)
+    with mock.patch.object(entry, "_general", wraps=entry._general) as general:
+        found = with_gradient(head, queries)
+    for got, wanted in zip(found, expected, strict=True):
+        scale = max(wanted.abs().max().item(), 1e-3 / keys.std().item())
+        torch.testing.assert_close(got, wanted, rtol=0, atol=1e-5 * scale)
+    if bank in ("weights", "float64 keys", "float64 targets"):
+        assert sum(len(call.args[0]) for call in general.call_args_list) < 5
 
 
 def test_a_learnt_rho_keeps_its_gradient_and_is_read_afresh():

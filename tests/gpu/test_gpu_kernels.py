@@ -111,6 +111,16 @@ def test_the_kernels_serve_masks_and_weights(device, options, monkeypatch):
     torch.testing.assert_close(with_gradient(call, queries), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_usual_call_on_a_weighted_bank(device, dtype, monkeypatch):
+    keys, queries = torch.randn(103, 5, dtype=dtype, device=device).split([100, 3])
+    head = DRCMELayer(5, dtype=dtype, device=device).eval()
+    head.bank.add(keys, keys[:, 0], weights=keys[:, 1].exp())
+    expected = by_tensors(head, queries)
+    monkeypatch.setattr(entry, "_general", None)
+    torch.testing.assert_close(with_gradient(head, queries), expected, atol=1e-5, rtol=1e-5)
+
+
 def test_the_cosine_of_zero_and_extreme_vectors(device):
     sizes = torch.tensor([0, 1e-42, 1e-30, 1, 1e37]).repeat(13)[:, None]
     keys, queries = (torch.randn(65, 3) * sizes).to(device).split([60, 5])
