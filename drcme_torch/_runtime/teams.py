@@ -13,6 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from .llvm import keep_rolled
+
 WORD = ir.IntType(64)
 
 
@@ -79,17 +81,24 @@ def leads(typing: Any) -> Any:
 @intrinsic
 def own(typing: Any, count: Any) -> Any:
     """This member's part of `range(count)`. The team meets first."""
-    span = types.range_state64_type
+    kind = types.range_iter64_type  # A range would divide by its step, which a GPU does slowly.
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         _meet(builder)
-        part = context.make_helper(builder, span)
-        part.start, part.stop, part.step = WORD(0), values[0], WORD(1)
+        first, step, length = WORD(0), WORD(1), values[0]
         if TEAM.serves(builder):
-            part.start, part.step = TEAM.member(builder), TEAM.size(builder)
+            keep_rolled(builder)
+            first, step = TEAM.member(builder), TEAM.size(builder)
+            bits = builder.select(_has_others(builder), WORD(TEAM.SIZE.bit_length() - 1), WORD(0))
+            length = builder.ashr(
+                builder.add(length, builder.sub(step, builder.add(first, WORD(1)))), bits
+            )
+        part = context.make_helper(builder, kind)
+        part.iter, part.count = (cgutils.alloca_once_value(builder, v) for v in (first, length))
+        part.stop, part.step = values[0], step
         return part._getvalue()
 
-    return span(types.int64), generate
+    return kind(types.int64), generate
 
 
 @intrinsic
