@@ -90,7 +90,8 @@ def _launch(
     kinds = [t if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors]
     key = kernel.fn, index, warps, constants, *kinds
     if (built := _BUILT.get(key)) is None:
-        _BUILT[key] = kernel[(programs,)](*tensors, *numbers, *constants, num_warps=warps)
+        options = {"num_warps": warps, "enable_fp_fusion": True}  # Triton's default is changing.
+        _BUILT[key] = kernel[(programs,)](*tensors, *numbers, *constants, **options)
     else:
         built[programs, 1, 1](*tensors, *numbers, *constants, stream=stream_of(index))
 
