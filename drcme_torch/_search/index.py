@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._inputs.options import Options
-from .._runtime.compiling import HAS_AVX2
+from .._runtime.compiling import HAS_AVX2, HAS_VNNI
 from .cpu.cells import cells_of
 from .cpu.codes import MAX_WIDTH, Codes
 from .cpu.packing import MANHATTAN, METRICS
@@ -28,6 +28,9 @@ MEASURED_SHARE, MEASURED_PER_ROW = 0.08, 4
 PROBES = 8
 # Without AVX2's byte products, codes save only reading, and serve only so many queries.
 FEW_QUERIES = 64
+# Without VNNI, codes save less than cells do from so many queries on. Codes are still much quicker
+# than a build, so the cells wait this many times as long. Narrower keys have no room for both.
+MANY_QUERIES, PATIENCE, WIDTH_FOR_BOTH = 128, 8, 24
 # Rows that were added later are always searched, until they are this share of the rows in cells.
 LOOSE_SHARE = 0.25
 
@@ -38,7 +41,7 @@ _OF_LONE_KEYS = WeakTensorKeyDictionary()
 class Index:
     """For a storage of keys that only grows at its end. It follows on demand, and is never stored.
 
-    It has 8-bit codes where they tell the rows apart, or else cells where those rule rows out.
+    It has 8-bit codes where they tell the rows apart, and cells where those are of more use.
     One that is not `lasting` serves one search, and has no cells.
     """
 
@@ -76,12 +79,18 @@ class Index:
             suits_codes = HAS_AVX2 or len(points) <= FEW_QUERIES
             if suits_codes and metric not in self._codes:
                 self._try_codes(keys, first, wanted, options)
-            if (codes := self._codes.get(metric) if suits_codes else None) is not None:
-                codes.cover(self._storage, first + len(array))
-            else:
+            codes, cells = self._codes.get(metric) if suits_codes else None, NO_CELLS
+            if codes is None:
                 cells = self._cells_for(keys, first, wanted, options, len(points))
-        if codes is None or first < codes.first:
-            return scan(points, array, wanted, metric, exclusions, NO_CELLS if codes else cells)
+            # Once rows leave a full bank, its cells would not last.
+            elif not HAS_VNNI and len(points) >= MANY_QUERIES and first == codes.first:
+                cells = self._cells_for(keys, first, wanted, options, len(points), PATIENCE)
+                if cells is not NO_CELLS and array.shape[1] < WIDTH_FOR_BOTH:
+                    self._codes[metric] = None
+            if codes is not None:
+                codes.cover(self._storage, first + len(array))
+        if codes is None or cells is not NO_CELLS or first < codes.first:
+            return scan(points, array, wanted, metric, exclusions, cells)
         return sift(points, array, first, wanted, exclusions, codes)[:2]
 
     def _try_codes(self, keys: Tensor, first: int, wanted: int, options: Options) -> None:
@@ -97,14 +106,21 @@ class Index:
         self._codes[metric] = codes if measured <= allowed * len(probes) else None
 
     def _cells_for(
-        self, keys: Tensor, first: int, wanted: int, options: Options, queries: int
+        self,
+        keys: Tensor,
+        first: int,
+        wanted: int,
+        options: Options,
+        queries: int,
+        patience: int = 1,
     ) -> Cells:
         """They are built once the searches without them have cost as much as building would."""
         rows, metric = len(keys), METRICS.index(options.distance)
         start, grouped, cells = self._cells.get(metric, (first, 0, None))
         if start != first or not grouped <= rows <= grouped * (1 + LOOSE_SHARE):
             self._queries += max(queries, 2 * LANES)
-            if not self._lasting or rows < MIN_CELLED_ROWS or self._queries <= math.isqrt(rows):
+            is_due = self._queries > patience * math.isqrt(rows)
+            if not (self._lasting and rows >= MIN_CELLED_ROWS and is_due):
                 return NO_CELLS
             grouped, cells, self._queries = rows, cells_of(keys, options, wanted), 0
             cells = cells and _with_room(cells, len(self._storage) - first)

@@ -133,9 +133,11 @@ def against_grid_search() -> Iterator[Row]:
 def against_faiss() -> Iterator[Row]:
     for kind, goal in (("noise", 0.85), ("clusters", 2), ("trained", 2)):
         keys, queries = embeddings(kind, 200_256, 64).split(200_000)
+        head = filled(keys, targets_for(len(keys)))
+        head(keys[:4096])  # Both sides are timed with their index built.
         yield ratio(
             f"inference, faiss search alone; 256 queries, 200,000 × 64, {kind}",
-            as_call(filled(keys, targets_for(len(keys))), queries, False),
+            as_call(head, queries, False),
             partial(peers.faiss_search(keys, "Flat"), queries.numpy()),
             goal,
             rounds=9,

@@ -147,6 +147,20 @@ def test_the_index_follows_add_in_amortised_time(kind, monkeypatch):
     assert 1 <= len(built) <= 4
 
 
+@pytest.mark.parametrize("width", [16, 24])
+def test_without_vnni_large_batches_come_to_use_cells(width, monkeypatch):
+    for name, value in {"HAS_AVX2": True, "HAS_VNNI": False}.items():
+        monkeypatch.setattr(index, name, value)
+    keys, queries = clusters(20_200, width).split(20_000)
+    head, by_codes = DRCMELayer(width).eval(), counted(monkeypatch, "sift")
+    head.bank.add(keys, keys[:, 0])
+    answers = [head(queries) for _ in range(10)]
+    assert all(torch.equal(each, answers[0]) for each in answers) and 5 < len(by_codes) < 10
+    by_codes.clear()
+    assert torch.equal(head(queries[:3]), answers[0][:3])
+    assert len(by_codes) == (width >= index.WIDTH_FOR_BOTH)
+
+
 @pytest.mark.parametrize("far", [-9999, 1e30])
 def test_one_far_row_leaves_the_codes_as_sharp_and_they_are_small(far, monkeypatch):
     built, searches, measured = counted(monkeypatch, "Codes"), counted(monkeypatch, "sift"), []
