@@ -30,7 +30,7 @@ PROBES = 8
 FEW_QUERIES = 64
 # Without VNNI, codes save less than cells do from so many queries on. Codes are still much quicker
 # than a build, so the cells wait this many times as long. Narrower keys have no room for both.
-MANY_QUERIES, PATIENCE, WIDTH_FOR_BOTH = 128, 8, 24
+MANY_QUERIES, PATIENCE, WIDTH_FOR_BOTH = 256, 8, 24
 # Rows that were added later are always searched, until they are this share of the rows in cells.
 LOOSE_SHARE = 0.25
 

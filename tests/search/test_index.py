@@ -151,7 +151,7 @@ def test_the_index_follows_add_in_amortised_time(kind, monkeypatch):
 def test_without_vnni_large_batches_come_to_use_cells(width, monkeypatch):
     for name, value in {"HAS_AVX2": True, "HAS_VNNI": False}.items():
         monkeypatch.setattr(index, name, value)
-    keys, queries = clusters(20_200, width).split(20_000)
+    keys, queries = clusters(20_256, width).split(20_000)
     head, by_codes = DRCMELayer(width).eval(), counted(monkeypatch, "sift")
     head.bank.add(keys, keys[:, 0])
     answers = [head(queries) for _ in range(10)]
