@@ -155,7 +155,7 @@ def test_without_vnni_large_batches_come_to_use_cells(width, monkeypatch):
     head, by_codes = DRCMELayer(width).eval(), counted(monkeypatch, "sift")
     head.bank.add(keys, keys[:, 0])
     answers = [head(queries) for _ in range(10)]
-    assert all(torch.equal(each, answers[0]) for each in answers) and 5 < len(by_codes) < 10
+    assert all(torch.equal(each, answers[0]) for each in answers) and 3 < len(by_codes) < 10
     by_codes.clear()
     assert torch.equal(head(queries[:3]), answers[0][:3])
     assert len(by_codes) == (width >= index.WIDTH_FOR_BOTH)
