@@ -140,7 +140,7 @@ def _over(head: peers.Head, batches: Sequence[torch.Tensor]) -> Call:
 
 def losses() -> Iterator[Row]:
     """Milliseconds of `head.loss` alone, with prototypes, its backward pass and their update."""
-    yield "batch", "classes", "real targets", "real targets, with `memory`"
+    yield "batch", "classes", "scalar", "scalar, with `memory`"
 
     def step(rows: int, num_classes: int | None, memory: bool) -> Call:
         head = DRCMELayer(32, num_classes=num_classes, learn=["prototypes"])
