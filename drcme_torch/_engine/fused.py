@@ -2,8 +2,8 @@
 
 The usual call asks a bank, or one set of float32 rows, for class or scalar estimates. It has no
 mask or tags, and needs no gradient but the queries'. It has the default or tuned settings, or for
-scalars the paper's k and rho.
-Anything else takes the general path's checks and search, which also report bad input.
+scalars the paper's k and rho. Anything else takes the general path's checks and search, which also
+report bad input.
 """
 
 from collections.abc import Callable
