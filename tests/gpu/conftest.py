@@ -28,6 +28,19 @@ def gpu(request):
     return request.getfixturevalue("cuda")
 
 
+def dot_of_halves(builder, left, right, total, *options):
+    """What a GPU does for "bf16x3", which Triton's interpreter lacks."""
+
+    def halves(handle):
+        whole = torch.tensor(handle.data)
+        high = whole.bfloat16().float()
+        return high, (whole - high).bfloat16().float()
+
+    (a, small_a), (b, small_b) = halves(left), halves(right)
+    product = small_a @ b + a @ small_b + a @ b
+    return type(total)(product.numpy() + total.data, total.dtype.scalar)
+
+
 @pytest.fixture
 def device(monkeypatch):
     """The GPU, or else the CPU, made to run the GPU's kernels: slowly, and one thread at a time."""
@@ -40,6 +53,7 @@ def device(monkeypatch):
         given = [a.numpy(force=True) if torch.is_tensor(a) else a for a in arguments]
         kernel(0, count, *given, np.empty(scratch))
 
+    monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", dot_of_halves)
     monkeypatch.setattr(_search, "_scannable", lambda request: False)
     monkeypatch.setattr(_search.gpu, "runs_triton", lambda device: True)
     monkeypatch.setattr(arrays, "on_host", lambda tensor: False)

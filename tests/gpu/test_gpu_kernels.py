@@ -54,6 +54,25 @@ def test_the_search_matches_brute_force(device, layout, distance):
         assert_nearest(queries, Support(keys, keys[:, 0], mask=mask), distance, wanted, expected)
 
 
+@pytest.mark.parametrize("width", [1, 2, 40])
+def test_no_bound_is_above_its_square(device, width, monkeypatch):
+    """Near a key, and far from the centre, the product's rounding is most of a square."""
+    keys = (torch.rand(512, 1) + 1).repeat(1, width).to(device)
+    keys[[0, 256, -1]], launches, held = 0, _search.gpu.kernels(), []
+    queries, launch = keys[1:17] * (1 + 1e-4), launches._launch
+
+    def only_bound(kernel, programs, tensors, *rest):
+        if kernel is launches.bound:
+            held.append(tensors[-1])
+            launch(kernel, programs, tensors, *rest)
+
+    monkeypatch.setattr(launches, "_launch", only_bound)
+    launches.search(queries, keys, 1, False)
+    bounds = held[0][:, :512].view(torch.float32).unflatten(1, (32, 16)).mT.flatten(1)
+    gaps = DISTANCES["euclidean"](queries.double(), keys.double()).square() - bounds
+    assert gaps.min() >= 0 and gaps.max() < 1e-3 * width
+
+
 @pytest.mark.parametrize("dtypes", ["float32 float64", "float64 float32", "float64 float64"])
 def test_tags_episodes_and_float64_in_several_parts(device, dtypes, monkeypatch):
     monkeypatch.setattr(_search.gpu.kernels(), "WORK_NUMBERS", 1000)
