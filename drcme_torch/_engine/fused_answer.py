@@ -67,7 +67,7 @@ def can_answer(queries: Tensor, plan: Plan, wanted: int) -> bool:
 
 
 def answer(
-    plan: Plan, found: Found, dtype: str, wants_gradient: bool
+    plan: Plan, found: Found, dtype: torch.dtype, wants_gradient: bool
 ) -> tuple[Tensor, Array, Slopes | None]:
     """The estimates, the kernel's verdict on each, which must be `received`, and the slopes."""
     like, classes = found.distances, plan.num_classes

@@ -45,8 +45,7 @@ def _answered(plan: Plan, request: Request, neighbours: Neighbours) -> tuple[Ten
         return None
     if (found := _in_range(request, neighbours)) is None:
         return None
-    dtype = "float32" if request.dtype == torch.float32 else "float64"
-    result, verdicts, slopes = answer(plan, found, dtype, distances.requires_grad)
+    result, verdicts, slopes = answer(plan, found, request.dtype, distances.requires_grad)
     if slopes is not None:
         result = _OfDistances.apply(distances, (result, slopes))
     shape = request.options.estimate_shape(request.target_shape)

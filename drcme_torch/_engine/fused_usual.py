@@ -8,7 +8,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .._inputs.checks import widened
+from .._inputs.checks import widened, working_dtype
 from .._inputs.options import Options
 from .._inputs.request import Support
 from .._runtime import arrays
@@ -34,7 +34,7 @@ def answered(
     """The estimates, and the kernel's verdict on each. None if the kernels cannot take the call."""
     keys, distance = support.keys, options.distance
     assert keys is not None
-    is_wide = torch.float64 in (queries.dtype, keys.dtype, support.targets.dtype)
+    dtype = working_dtype(queries, keys, support.targets)
     if distance == "cosine" and arrays.on_host(queries):  # The GPU's kernels scale them.
         queries = placed(queries, options)
     queries = widened(queries).contiguous()
@@ -43,6 +43,7 @@ def answered(
         return None
     distances, slots, rows = nearest
     targets, weights = as_array(support.targets).ravel(), NOTHING
+    is_wide = dtype is torch.float64
     if is_wide and not max(float(distances.max()), float(abs(targets[rows]).max())) <= LARGEST:
         return None
     if (
@@ -54,7 +55,6 @@ def answered(
     if wants_gradient and plan.num_classes and not support.checked:
         targets = _copy(targets)  # The backward pass reads them again.
     found = Found(distances, rows, targets, weights, wanted == targets.shape[0])
-    dtype = "float64" if is_wide else "float32"
     result, verdicts, slopes = answer(plan, found, dtype, wants_gradient)
     if wants_gradient:
         result = _Answered.apply(queries, keys, (result, _copy(points), distance, slots, slopes))

@@ -30,7 +30,7 @@ def library_of(array: Array) -> Any:
     return np if type(array) is ndarray else torch
 
 
-def empty(like: Array, shape: tuple[int, ...], dtype: str = "float64") -> Array:
+def empty(like: Array, shape: tuple[int, ...], dtype: torch.dtype = torch.float64) -> Array:
     if type(like) is ndarray:
-        return np.empty(shape, dtype)
-    return like.new_empty(shape, dtype=getattr(torch, dtype))
+        return np.empty(shape, np.float32 if dtype is torch.float32 else np.float64)
+    return like.new_empty(shape, dtype=dtype)

@@ -27,10 +27,10 @@ class Warp:
         return builder.module.triple.startswith("nvptx")
 
     def size(self, builder: Any) -> Any:
-        return _ptx(builder, WORD, "{ .reg .u32 n; mov.u32 n, %ntid.x; cvt.u64.u32 $0, n; }")
+        return _ptx(builder, "{ .reg .u32 n; mov.u32 n, %ntid.x; cvt.u64.u32 $0, n; }")
 
     def member(self, builder: Any) -> Any:
-        return _ptx(builder, WORD, "{ .reg .u32 n; mov.u32 n, %tid.x; cvt.u64.u32 $0, n; }")
+        return _ptx(builder, "{ .reg .u32 n; mov.u32 n, %tid.x; cvt.u64.u32 $0, n; }")
 
     def meet(self, builder: Any) -> None:
         wait = ir.FunctionType(ir.VoidType(), [])
@@ -40,14 +40,14 @@ class Warp:
         """What that member passes as its `word`."""
         halves = " ".join(f"shfl.sync.idx.b32 {half}, {half}, n, 31, -1;" for half in "ab")
         code = f"mov.b64 {{a, b}}, $1; cvt.u32.u64 n, $2; {halves} mov.b64 $0, {{a, b}};"
-        return _ptx(builder, WORD, f"{{ .reg .b32 a, b, n; {code} }}", word, member)
+        return _ptx(builder, f"{{ .reg .b32 a, b, n; {code} }}", word, member)
 
 
 TEAM = Warp()
 
 
-def _ptx(builder: Any, result: Any, code: str, *words: Any) -> Any:
-    kind = ir.FunctionType(result, [WORD] * len(words))
+def _ptx(builder: Any, code: str, *words: Any) -> Any:
+    kind = ir.FunctionType(WORD, [WORD] * len(words))
     return builder.asm(kind, code, "=l" + ",l" * len(words), words, side_effect=bool(words))
 
 

@@ -84,7 +84,8 @@ def _launch(
 ) -> None:
     """Triton takes longer to look up a compiled kernel than the kernel does to run.
 
-    No kernel may be specialised on its `numbers`.
+    The key leaves out the `numbers`. So each must be in `do_not_specialize`, or like a line's
+    length always be a multiple of 16.
     """
     index = tensors[0].get_device()
     kinds = [t if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors]
