@@ -16,6 +16,29 @@ def arrays_of(context: Any, builder: Any, signature: Any, arguments: Any, count:
     return [context.make_array(kind)(context, builder, value) for kind, value in pairs]
 
 
+def address_of(builder: Any, array: Any, *indices: Any) -> Any:
+    """The address of an entry of a contiguous array, given its leading indices."""
+    offset = cgutils.intp_t(0)
+    for index, stride in zip(indices, cgutils.unpack_tuple(builder, array.strides), strict=False):
+        index = stride.type(index) if isinstance(index, int) else index
+        offset = builder.add(offset, builder.mul(index, stride))
+    return builder.gep(builder.bitcast(array.data, cgutils.voidptr_t), [offset])
+
+
+def entry_at(builder: Any, address: Any, kind: Any, step: Any) -> Any:
+    """A pointer to the entry of this kind that lies `step` entries further."""
+    step = cgutils.intp_t(step) if isinstance(step, int) else step
+    return builder.gep(builder.bitcast(address, kind.as_pointer()), [step])
+
+
+def load(builder: Any, address: Any, kind: Any, step: Any = 0) -> Any:
+    return builder.load(entry_at(builder, address, kind, step), align=4)
+
+
+def store(builder: Any, value: Any, address: Any, step: Any = 0) -> None:
+    builder.store(value, entry_at(builder, address, value.type, step), align=4)
+
+
 def keep_rolled(builder: Any) -> None:
     """Unroll none of this function's loops, which would slow the compiler more than it gains."""
     builder.function.attributes.add("optsize")
@@ -38,6 +61,21 @@ def short_loop(builder: Any, stop: Any, step: int) -> Iterator[Any]:
     identity = ir.MDValue(module, [], name=str(len(module.metadata)))
     identity.operands = identity, hint
     last.terminator.set_metadata("llvm.loop", identity)
+
+
+@contextmanager
+def each_bit(builder: Any, bits: Any) -> Iterator[tuple[Any, Any]]:
+    """A loop over an integer's set bits: how many came before, and each one's position."""
+    body, after = builder.append_basic_block("bit"), builder.append_basic_block("no_bit")
+    left, turns = (cgutils.alloca_once_value(builder, value) for value in (bits, bits.type(0)))
+    builder.cbranch(cgutils.is_true(builder, bits), body, after)
+    builder.position_at_end(body)
+    bits, turn = builder.load(left), builder.load(turns)
+    yield turn, builder.cttz(bits, cgutils.true_bit)
+    builder.store(builder.add(turn, bits.type(1)), turns)
+    builder.store(rest := builder.and_(bits, builder.sub(bits, bits.type(1))), left)
+    builder.cbranch(cgutils.is_true(builder, rest), body, after)
+    builder.position_at_end(after)
 
 
 def broadcast(builder: Any, value: Any, lanes: int) -> Any:

@@ -12,9 +12,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .._inputs.options import Options
 from .._runtime.compiling import HAS_AVX2, HAS_VNNI
 from .cpu.cells import cells_of
-from .cpu.codes import MAX_WIDTH, Codes
+from .cpu.codes import MAX_WIDTH, Codes, frame_of
 from .cpu.packing import MANHATTAN, METRICS
 from .cpu.scan import NO_CELLS, NO_EXCLUSIONS, Cells, Exclusions, scan
+from .cpu.short_codes import ShortCodes
 from .cpu.sift import sift
 from .cpu.simd import LANES
 from .distances import placed
@@ -41,7 +42,7 @@ _OF_LONE_KEYS = WeakTensorKeyDictionary()
 class Index:
     """For a storage of keys that only grows at its end. It follows on demand, and is never stored.
 
-    It has 8-bit codes where they tell the rows apart, and cells where those are of more use.
+    It has 8-bit codes where they tell the rows apart, and cells or short codes where those gain.
     One that is not `lasting` serves one search, and has no cells.
     """
 
@@ -54,6 +55,7 @@ class Index:
     def _forget(self) -> None:
         self._version = _version_of(self._storage)
         self._codes: dict[int, Codes | None] = {}
+        self._short: dict[int, ShortCodes] = {}
         # For each metric: the first of the rows that were grouped, their number, and their cells.
         self._cells: dict[int, tuple[int, int, Cells | None]] = {}
         self._queries = 0
@@ -87,10 +89,17 @@ class Index:
                 cells = self._cells_for(keys, first, wanted, options, len(points), PATIENCE)
                 if cells is not NO_CELLS and array.shape[1] < WIDTH_FOR_BOTH:
                     self._codes[metric] = None
-            if codes is not None:
+                    del self._short[metric]
+            if codes is not None and cells is NO_CELLS and first >= codes.first:
                 codes.cover(self._storage, first + len(array))
-        if codes is None or cells is not NO_CELLS or first < codes.first:
+                short = self._short[metric]
+                is_short = short.serve(keys, first, wanted, options, len(points))
+            else:
+                codes = None
+        if codes is None:
             return scan(points, array, wanted, metric, exclusions, cells)
+        if is_short:
+            return short.search(points, array, first, wanted, exclusions)
         return sift(points, array, first, wanted, exclusions, codes)[:2]
 
     def _try_codes(self, keys: Tensor, first: int, wanted: int, options: Options) -> None:
@@ -98,12 +107,14 @@ class Index:
         if not (MIN_WIDTH <= width <= MAX_WIDTH and rows >= MIN_CODED_ROWS):
             return
         metric = METRICS.index(options.distance)
-        codes = Codes(self._storage, first, first + rows, metric)
+        codes = Codes(self._storage, first, metric, frame_of(keys, metric))
         codes.cover(self._storage, first + rows)
         probes = placed(keys[rows // PROBES // 2 :: rows // PROBES], options).contiguous().numpy()
         measured = sift(probes, keys.numpy(), first, wanted, NO_EXCLUSIONS, codes)[2].sum()
         allowed = MEASURED_SHARE * rows + MEASURED_PER_ROW * max(wanted, 2 * LANES)
-        self._codes[metric] = codes if measured <= allowed * len(probes) else None
+        self._codes[metric] = None
+        if measured <= allowed * len(probes):
+            self._codes[metric], self._short[metric] = codes, ShortCodes(self._storage, codes)
 
     def _cells_for(
         self,

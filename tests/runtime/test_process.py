@@ -150,6 +150,13 @@ def test_a_build_for_any_processor_finds_the_right_neighbours(features):
             for each in found:
                 assert torch.equal(each.indices, rows[: len(each.indices)])
                 torch.testing.assert_close(each.estimate, head.bank.targets[each.indices].mean(1))
+        from drcme_torch._search.cpu import codes, scan
+        frame = codes.frame_of(keys, 0)._replace(axes=torch.eye(20, 21).numpy())
+        short = codes.Codes(keys, 0, 0, frame)
+        short.cover(keys, 3000)
+        found = sift(queries.double().numpy(), keys.numpy(), 0, 5, scan.NO_EXCLUSIONS, short)[1]
+        rows = torch.cdist(queries.double(), keys.double()).topk(5, largest=False)[1]
+        assert torch.equal(torch.from_numpy(found), rows)
         print(50 in sifted, 70 in sifted)
     """
     used_codes = run(script, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=",".join(flags))

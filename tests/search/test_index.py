@@ -1,7 +1,9 @@
 """A bank's index changes no answer, and follows the bank."""
 
 import copy
+import itertools
 
+import numpy as np
 import pytest
 import torch
 from cases import DISTANCES, LAYOUTS
@@ -11,13 +13,23 @@ from hypothesis import strategies as st
 from drcme_torch import DRCMELayer
 from drcme_torch._inputs.options import Options
 from drcme_torch._search import FAR, index
-from drcme_torch._search.cpu import codes, scan, sift
+from drcme_torch._search.cpu import codes, scan, short_codes, shortlists, sift
+from drcme_torch._search.cpu.axes import shorter_frame
 from drcme_torch._search.cpu.cells import cells_of
 from drcme_torch._search.cpu.packing import METRICS
 from drcme_torch._search.distances import placed
 
 
-@settings(derandomize=True, deadline=None, max_examples=250)
+def coded_by(storage, rows, distance, axes=0):
+    metric = METRICS.index(distance)
+    frame = codes.frame_of(storage[:rows], metric)
+    if axes:
+        basis = torch.linalg.qr(torch.randn(storage.shape[1], axes, dtype=torch.float64)).Q
+        frame = frame._replace(axes=basis.T.float().contiguous().numpy())
+    return codes.Codes(storage, 0, metric, frame)
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
 @given(
     queries=st.sampled_from([1, 3, 9, 70, 150]),
     rows=st.sampled_from([1, 63, 130, 700, 3000]),
@@ -28,9 +40,10 @@ from drcme_torch._search.distances import placed
     dtype=st.sampled_from([torch.float32, torch.float64]),
     layout=st.sampled_from(list(LAYOUTS)),
     allowed=st.sampled_from([1, 0.5, 0.01]),
+    axes=st.sampled_from([0, 0, 11, 64, 70]),
 )
 def test_the_codes_find_what_brute_force_finds(
-    queries, rows, first, width, wanted, distance, dtype, layout, allowed
+    queries, rows, first, width, wanted, distance, dtype, layout, allowed, axes
 ):
     points, storage = LAYOUTS[layout](
         torch.randn(queries + first + rows + 9, width, dtype=dtype)
@@ -38,13 +51,16 @@ def test_the_codes_find_what_brute_force_finds(
     keys, points, wanted = storage[first:-9], points.double(), min(wanted, rows)
     mask = torch.rand(queries, rows) < allowed
     expected = DISTANCES[distance](points, keys.double()).where(mask, FAR)
-    coded = codes.Codes(storage, 0, first + 1 + rows // 2, METRICS.index(distance))
+    coded = coded_by(storage, first + 1 + rows // 2, distance, min(axes, width))
     for stop in (rows // 2, len(storage)):
         coded.cover(storage, stop)
     points = torch.nn.functional.normalize(points, eps=1e-99) if distance == "cosine" else points
     exclusions = scan.NO_EXCLUSIONS if allowed == 1 else scan.Exclusions(mask.numpy())
     found = sift.sift(points.numpy(), keys.numpy(), first, wanted, exclusions, coded)
-    distances, indices = map(torch.from_numpy, found[:2])
+    distances, indices, measured = map(torch.from_numpy, found)
+    answered = measured.isfinite().all(1)
+    assert answered.all() or (axes and rows > shortlists.kept_for(wanted))
+    distances, indices, expected = distances[answered], indices[answered], expected[answered]
     close = {"rtol": 1e-9, "atol": 1e-15 * (distance == "cosine")}
     torch.testing.assert_close(distances, expected.topk(wanted, largest=False).values, **close)
     real = distances < FAR
@@ -63,7 +79,7 @@ def test_a_radius_keeps_every_nearer_row_and_no_other(layout, distance, method, 
     options, hidden = Options(distance=distance), scan.Exclusions(radii=radii.numpy())
     given = placed(points, options).numpy(), keys.numpy()
     if method == "codes":
-        coded = codes.Codes(keys, 0, len(keys), metric)
+        coded = coded_by(keys, len(keys), distance)
         coded.cover(keys, len(keys))
         found = sift.sift(*given, 0, wanted, hidden, coded)
     else:
@@ -159,6 +175,134 @@ def test_without_vnni_large_batches_come_to_use_cells(width, monkeypatch):
     by_codes.clear()
     assert torch.equal(head(queries[:3]), answers[0][:3])
     assert len(by_codes) == (width >= index.WIDTH_FOR_BOTH)
+
+
+def spread_along_few_axes(rows, width=96):
+    mixing = torch.linalg.qr(
+        torch.randn(width, width, generator=torch.Generator().manual_seed(1))
+    ).Q
+    return (torch.randn(rows, width) / torch.arange(1, width + 1) ** 1.5) @ mixing + 1
+
+
+@pytest.fixture
+def widths_read(monkeypatch):
+    """Short codes come at once, and each search by them notes its codes' width and its queries."""
+    monkeypatch.setattr(index, "FEW_QUERIES", 10**6)
+    monkeypatch.setattr(index, "MIN_CELLED_ROWS", 10**6)
+    monkeypatch.setattr(short_codes, "TRIAL_ROWS", -(10**6))
+    for name, value in {"LISTING": 0, "MEASURING": 1, "HAS_VNNI": False}.items():
+        monkeypatch.setattr(f"drcme_torch._search.cpu.axes.{name}", value)
+    read = []
+
+    def noted(*call):
+        read.append((call[-1].width, len(call[0])))
+        return sift.sift(*call)
+
+    monkeypatch.setattr(short_codes, "sift", noted)
+    return read
+
+
+@pytest.mark.parametrize("distance", ["euclidean", "cosine"])
+@pytest.mark.parametrize("capacity", [None, 5100])
+def test_short_codes_are_exact_after_every_kind_of_write(distance, capacity, widths_read):
+    head = DRCMELayer(96, k=9, rho=0, distance=distance, capacity=capacity).eval()
+    bank, queries, ids = head.bank, spread_along_few_axes(40), itertools.count()
+    queries[-4:] += torch.randn(4, 96)  # These are far from every row, across the axes.
+
+    def add(keys):
+        bank.add(keys, keys[:, 0], list(itertools.islice(ids, len(keys))))
+
+    for write in (
+        lambda: add(spread_along_few_axes(5000)),
+        *[lambda: add(queries + 0.01 * torch.randn(40, 96))] * 3,
+        lambda: add(1e6 * torch.randn(9, 96)),
+        lambda: bank.update(bank.ids[100:140], queries + 0.001),
+        lambda: bank.remove(bank.ids[100:120]),
+        lambda: bank.keys.mul_(1.001),
+        lambda: head.load_state_dict(head.state_dict()),
+    ):
+        write()
+        widths_read.clear()
+        assert_exact(head, queries)
+        assert widths_read[0][0] <= 32
+
+
+@pytest.mark.parametrize("hidden", ["nothing", "shared mask", "mask", "groups"])
+def test_whole_codes_answer_the_queries_that_short_ones_give_up(hidden, widths_read):
+    keys, queries = spread_along_few_axes(5020).split(5000)
+    queries[[3, 11]] += 3 * torch.randn(2, 96)
+    head, groups = DRCMELayer(96, k=9, rho=0).eval(), torch.randint(3, (5000,))
+    head.bank.add(keys, keys[:, 0], groups=groups)
+    mask = {
+        "shared mask": torch.rand(5000) < 0.7,
+        "mask": torch.rand(20, 5000) < 0.7,
+        "groups": groups != groups[:20, None],
+    }.get(hidden)
+    found = head.solve(queries, **{"groups": groups[:20]} if hidden == "groups" else {"mask": mask})
+    distances = torch.cdist(queries.double(), keys.double())
+    distances = distances if mask is None else distances.where(mask, FAR)
+    assert torch.equal(found.indices[:, :9], distances.topk(9, largest=False).indices)
+    assert widths_read[0][0] <= 32 and widths_read[1] == (96, 2)
+
+
+def test_short_codes_rest_while_they_give_up_most_queries(widths_read):
+    keys, queries = spread_along_few_axes(5020).split(5000)
+    head, far = DRCMELayer(96).eval(), queries + 3 * torch.randn(20, 96)
+    head.bank.add(keys, keys[:, 0])
+    for _ in range(30):
+        head(far)
+    assert [width for width, _ in widths_read].count(96) == 1
+    for _ in range(40):
+        widths_read.clear()
+        head(queries)
+    assert widths_read[0][0] <= 32
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_keys_get_orthonormal_axes_and_the_same_answers(layout, widths_read, monkeypatch):
+    keys, queries = LAYOUTS[layout](spread_along_few_axes(4220)).split(4200)
+    whole, state = coded_by(keys, len(keys), "euclidean"), torch.get_rng_state()
+    whole.cover(keys, len(keys))
+    axes = torch.from_numpy(shorter_frame(keys, 0, 9, Options(), whole)[0].axes)
+    torch.testing.assert_close(axes @ axes.T, torch.eye(len(axes)))
+    head = DRCMELayer(96).eval()
+    head.bank.add(keys, torch.arange(4200.0))
+    answers = head(queries)
+    monkeypatch.setattr(short_codes.ShortCodes, "serve", lambda *call: False)
+    torch.testing.assert_close(head(queries), answers)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_short_codes_come_once_they_pay_and_only_where_they_rule_rows_out(monkeypatch):
+    monkeypatch.setattr("drcme_torch._search.cpu.axes.HAS_VNNI", False)
+    monkeypatch.setattr(index, "HAS_AVX2", True)
+    for keys, are_useful in (
+        (spread_along_few_axes(15_000, 256), True),
+        (torch.randn(15_000, 256), False),
+    ):
+        head = DRCMELayer(256).eval()
+        head.bank.add(keys, keys[:, 0])
+        head(keys[:100])
+        short = index.index_of(head.bank.keys)._short[0]
+        assert short._balance is None
+        head(keys[:600])
+        assert short._balance is not None and (short._codes is not None) == are_useful
+        held = (each for each in (short._codes, short._whole) if each is not None)
+        assert (
+            sum(c.codes.nbytes + c.fields.nbytes + c.frame.axes.nbytes for c in held)
+            < keys.nbytes / 2
+        )
+
+
+def test_the_longest_short_codes_do_not_overflow_their_sums():
+    keys = torch.randn(600, 256).sign()
+    keys[:300] = keys[0] * (1 + torch.rand(300, 1))
+    frame = codes.Frame(np.zeros(256), 1.0, np.eye(256, dtype=np.float32))
+    coded, points = codes.Codes(keys, 0, 0, frame), torch.cat([keys[:4], -keys[:4]]).double()
+    coded.cover(keys, 600)
+    found = sift.sift(points.numpy(), keys.numpy(), 0, 9, scan.NO_EXCLUSIONS, coded)[0]
+    expected = DISTANCES["euclidean"](points, keys.double()).topk(9, largest=False).values
+    torch.testing.assert_close(torch.from_numpy(found), expected)
 
 
 @pytest.mark.parametrize("far", [-9999, 1e30])

@@ -1,10 +1,12 @@
 """Keys rounded to 8 bits, each with the length of its rounding error.
 
 The distance between two rounded vectors is off by at most the sum of those lengths. So a quarter
-of the bank's bytes gives a lower and an upper bound on every distance.
+of the bank's bytes gives a lower and an upper bound on every distance. Short codes round only the
+keys' coordinates along a few orthonormal axes. That shortens distances, so the lower bound holds.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from ..._runtime.compiling import compiled, kernel
 from ..._runtime.kernels import launch
 from ..distances import unit_length
 from .packing import COSINE, inverse_length
+from .simd_bytes import KEY_RANGE
 from .simd_codes import ERROR, GROUP, SCALE, SQUARE, TILE
 
 MAX_WIDTH = 2**15  # The sum of the byte products then fits 32 bits, and its offset a float32.
@@ -23,68 +26,103 @@ SAMPLE = 64
 LARGEST, UNBOUNDED = 1e15, 1e30
 
 
+class Frame(NamedTuple):
+    """What a code is relative to. Only short codes have axes."""
+
+    centre: ndarray
+    unit: float
+    axes: ndarray = np.empty((0, 0), np.float32)
+
+
+def frame_of(keys: Tensor, metric: int) -> Frame:
+    """Medians, so that a far row moves neither the centre nor the unit."""
+    some = keys[:: max(1, len(keys) // SAMPLE)].double()
+    sample, middle = (unit_length(some) if metric == COSINE else some).numpy(), len(some) // 2
+    centre = np.sort(sample, 0)[middle]
+    return Frame(centre, float(np.sort(np.abs(sample - centre).max(1))[middle]) or 1.0)
+
+
 class Codes:
     """The codes of a storage of keys, which grows at its end. They follow it on demand."""
 
-    def __init__(self, storage: Tensor, first: int, stop: int, metric: int) -> None:
-        tiles, width = -(-len(storage) // TILE), storage.shape[1]
-        self.metric, self.first, self.stop = metric, first, first
-        shape = tiles, -(-width // GROUP), TILE, GROUP
+    def __init__(self, storage: Tensor, first: int, metric: int, frame: Frame) -> None:
+        self.metric, self.frame, self.first, self.stop = metric, frame, first, first
+        tiles, groups = -(-len(storage) // TILE), -(-(len(frame.axes) or storage.shape[1]) // GROUP)
+        self.width, shape = groups * GROUP, (tiles, groups, TILE, GROUP)
         # Torch aligns its memory to the vectors' size.
         self.codes = torch.zeros(shape, dtype=torch.uint8, device="cpu").numpy()
         self.fields = torch.zeros(tiles, 3, TILE, dtype=torch.float32, device="cpu").numpy()
-        # Medians, so that a far row moves neither the centre nor the unit.
-        some = storage[first : stop : max(1, (stop - first) // SAMPLE)].double()
-        sample, middle = (unit_length(some) if metric == COSINE else some).numpy(), len(some) // 2
-        self.centre = np.sort(sample, 0)[middle]
-        self.unit = float(np.sort(np.abs(sample - self.centre).max(1))[middle]) or 1.0
 
     def cover(self, storage: Tensor, stop: int) -> None:
         """Encode the rows up to `stop` that have no code yet."""
         if stop > self.stop:
-            arrays = (
-                storage,
-                self.stop,
-                self.metric,
-                self.centre,
-                self.unit,
-                self.codes,
-                self.fields,
-            )
-            count, row = stop - self.stop, self.codes.shape[1] * GROUP
+            count, width = stop - self.stop, storage.shape[1]
             launch(
                 _encode_keys,
                 count,
-                *arrays,
-                work=count * row,
-                scratch=lambda: np.zeros(row, np.int8),
+                *(storage, self.stop, self.metric, *self.frame, self.codes, self.fields),
+                work=count * (width + self.frame.axes.size // 16),
+                scratch=lambda: (np.zeros(self.width, np.int8), np.empty(2 * width)),
             )
             self.stop = stop
 
 
 @compiled
 def encode(
-    vector: ndarray, factor: float, centre: ndarray, unit: float, most: int, code: ndarray
+    vector: ndarray,
+    factor: float,
+    frame: Frame,
+    limits: tuple[int, float],
+    code: ndarray,
+    spare: ndarray,
 ) -> tuple[float, float, float]:
-    """Round `vector * factor` to integers up to `most`. Its scale, square and error, in units."""
-    largest = 0.0
-    for c in range(len(vector)):
-        largest = max(largest, abs(vector[c] * factor - centre[c]))
+    """Round `vector * factor` to integers within the limits. Its scale, square and error, in units.
+
+    `spare` has room for twice the vector.
+    """
+    (centre, unit, axes), width, largest = frame, len(vector), 0.0
+    for c in range(width):
+        spare[c] = vector[c] * factor - centre[c]
+        largest = max(largest, abs(spare[c]))
     if not unit / LARGEST < largest < unit * LARGEST:
-        for c in range(len(vector)):
+        for c in range(len(code)):
             code[c] = 0
-        return 0.0, 0.0, UNBOUNDED if largest > unit else math.sqrt(len(vector)) / LARGEST
+        return 0.0, 0.0, UNBOUNDED if largest > unit else math.sqrt(width) / LARGEST
+    lost = (factor != 1) * 1e-15 / unit  # In a cosine's arithmetic.
+    most, longest = limits
+    if len(axes):
+        lost += _project(spare[:width], unit, axes, spare[width:].view(np.float32))
+        width, largest, square = len(axes), unit / LARGEST, 0.0
+        for c in range(width):
+            largest, square = max(largest, abs(spare[c])), square + (spare[c] / unit) ** 2
+        largest = max(largest, math.sqrt(square) * unit * most / longest)
     step, inverse, squares, errors = largest / most, most / largest, 0.0, 0.0
-    for c in range(len(vector)):
-        exact = (vector[c] * factor - centre[c]) * inverse
+    for c in range(width):
+        exact = spare[c] * inverse
         rounded = np.rint(exact)
         code[c] = np.int32(rounded)
         squares += rounded * rounded
         errors += (exact - rounded) * (exact - rounded)
     scale = step / unit
-    # The second term covers the float32 arithmetic of a distance, and the third that of a cosine.
+    # The second term covers the float32 arithmetic of a distance.
     error = scale * (math.sqrt(errors) + math.sqrt(squares) * 2.0**-10)
-    return scale, scale * scale * squares, error + (factor != 1) * 1e-15 / unit
+    return scale, scale * scale * squares, error + lost
+
+
+@compiled
+def _project(vector: ndarray, unit: float, axes: ndarray, narrow: ndarray) -> float:
+    """Put its coordinates along the axes at its start. The length of their error, in units."""
+    square, inverse = 0.0, 1 / unit
+    for c in range(len(vector)):
+        narrow[c] = own = vector[c] * inverse
+        square += own * own
+    for a in range(len(axes)):
+        axis, total = axes[a], np.float32(0)
+        for c in range(len(vector)):
+            total += axis[c] * narrow[c]
+        vector[a] = total * unit
+    # One float32 rounding for each term of a sum, and a few for the vector and for the axes.
+    return math.sqrt(square * len(axes)) * (len(vector) + 8) * 1.01 * 2.0**-24
 
 
 @kernel
@@ -96,16 +134,17 @@ def _encode_keys(
     metric: int,
     centre: ndarray,
     unit: float,
+    axes: ndarray,
     codes: ndarray,
     fields: ndarray,
-    code: ndarray,
+    space: tuple[ndarray, ndarray],
 ) -> None:
+    frame, (code, spare) = Frame(centre, unit, axes), space
     words = code.view(np.uint32)
     for row in range(first + start, first + stop):
         tile, lane = row // TILE, row % TILE
-        scale, square, error = encode(
-            keys[row], inverse_length(keys[row], metric), centre, unit, 127, code
-        )
+        factor = inverse_length(keys[row], metric)
+        scale, square, error = encode(keys[row], factor, frame, KEY_RANGE, code, spare)
         fields[tile, SCALE, lane], fields[tile, SQUARE, lane] = scale, square
         fields[tile, ERROR, lane] = error
         interleaved = codes[tile].view(np.uint32)

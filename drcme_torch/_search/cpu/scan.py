@@ -41,6 +41,12 @@ class Exclusions(NamedTuple):
     query_tags: ndarray = np.empty(0, np.int64)
     radii: ndarray = np.empty(0)  # Only nearer rows are found, and the padding is at this distance.
 
+    def of(self, queries: ndarray) -> Exclusions:
+        """For these of the queries. A mask of one row is shared by all."""
+        mask, key_tags, *own = self
+        query_tags, radii = (each[queries] if len(each) else each for each in own)
+        return Exclusions(mask[queries] if len(mask) > 1 else mask, key_tags, query_tags, radii)
+
 
 class Cells(NamedTuple):
     """Cell c holds rows[starts[c]:starts[c + 1]], all within radii[c] of centres[c].

@@ -20,9 +20,8 @@ ROWS = 6
 VECTORS = 4 if HAS_AVX512 else 1
 CACHE_LINE = 64
 
-FLOATS = ir.VectorType(ir.FloatType(), LANES)
-INDEX, INT = ir.IntType(64), ir.IntType(32)
-INTS = ir.VectorType(INT, LANES)
+INDEX, INT, FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
+INTS, FLOATS = ir.VectorType(INT, LANES), ir.VectorType(FLOAT, LANES)
 
 
 def lanes_from(builder: Any, first: Any) -> Any:

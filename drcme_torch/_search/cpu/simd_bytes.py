@@ -7,25 +7,33 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from ..._runtime.compiling import HAS_AVX2, HAS_AVX512, HAS_VNNI
-from ..._runtime.llvm import call, halves, picked
+from ..._runtime.llvm import call, each_bit, halves, picked, store
 from .simd import INT, INTS, LANES, lanes_set
 
 # Without VNNI, x86 sums pairs of products in 16 bits, which larger query codes would overflow.
-QUERY_RANGE = 64 if HAS_AVX2 and not HAS_VNNI else 127
+# Short codes keep the whole sum in 16 bits, which is twice as fast. It fits while the product of
+# their lengths does, and rounding MAX_AXES numbers adds at most 8 to a length.
+SUMS_IN_16_BITS, MAX_AXES = HAS_AVX2 and not HAS_VNNI, 256
+# The largest entry of a code, and the greatest length of a short one before it is rounded.
+KEY_RANGE = 127, 205.0 if SUMS_IN_16_BITS else 1e9
+QUERY_RANGE = (64, 145.0) if SUMS_IN_16_BITS else KEY_RANGE
 
 
-def add_products(builder: Any, total: Any, keys: Any, query: Any) -> Any:
-    """Add to each lane the products of its four unsigned key bytes and signed query bytes."""
+def add_products(builder: Any, total: Any, keys: Any, query: Any, narrow: bool) -> Any:
+    """Add to each lane the products of its four unsigned key bytes and signed query bytes.
+
+    If `narrow`, each half of a lane takes two of them, and may wrap around.
+    """
     if HAS_AVX512:
-        return _add_on_x86(builder, total, keys, query)
+        return _add_on_x86(builder, total, keys, query, narrow)
     if not HAS_AVX2:
         return _add_anywhere(builder, total, keys, query)
     parts = zip(*(halves(builder, vector) for vector in (total, keys, query)), strict=True)
-    low, high = (_add_on_x86(builder, *part) for part in parts)
+    low, high = (_add_on_x86(builder, sums, own, other, narrow) for sums, own, other in parts)
     return picked(builder, low, high, range(LANES))
 
 
-def _add_on_x86(builder: Any, total: Any, keys: Any, query: Any) -> Any:
+def _add_on_x86(builder: Any, total: Any, keys: Any, query: Any, narrow: bool) -> Any:
     lanes = total.type.count
     if HAS_VNNI:
         return call(builder, f"x86.avx512.vpdpbusd.{32 * lanes}", total, keys, query)
@@ -34,6 +42,8 @@ def _add_on_x86(builder: Any, total: Any, keys: Any, query: Any) -> Any:
     shorts, octets = (ir.VectorType(ir.IntType(bits), 32 * lanes // bits) for bits in (16, 8))
     factors = (builder.bitcast(vector, octets) for vector in (keys, query))
     pairs = call(builder, name.format(by_bytes), *factors, result=shorts)
+    if narrow:
+        return builder.bitcast(builder.add(builder.bitcast(total, shorts), pairs), total.type)
     sums = call(builder, name.format(by_shorts), pairs, shorts(1), result=total.type)
     return builder.add(total, sums)
 
@@ -56,19 +66,15 @@ def append(builder: Any, ends: Sequence[Any], values: Sequence[Any], mask: Any) 
     ends = [builder.bitcast(end, INT.as_pointer()) for end in ends]
     if HAS_AVX512:
         for end, value in zip(ends, values, strict=True):
-            _store(
+            store(
                 builder, call(builder, "x86.avx512.mask.compress.v16i32", value, value, mask), end
             )
     elif HAS_AVX2:
         _append_by_table(builder, ends, values, mask)
     else:
-        left = cgutils.alloca_once_value(builder, builder.bitcast(mask, ir.IntType(LANES)))
-        with cgutils.for_range(builder, count) as loop:
-            bits = builder.load(left)
-            builder.store(builder.and_(bits, builder.sub(bits, bits.type(1))), left)
+        with each_bit(builder, builder.bitcast(mask, ir.IntType(LANES))) as (turn, lane):
             for end, value in zip(ends, values, strict=True):
-                entry = builder.extract_element(value, builder.cttz(bits, cgutils.true_bit))
-                builder.store(entry, builder.gep(end, [loop.index]))
+                store(builder, builder.extract_element(value, lane), end, turn)
     return count
 
 
@@ -84,9 +90,5 @@ def _append_by_table(builder: Any, ends: Sequence[Any], values: Sequence[Any], m
         entry = builder.gep(table, [INT(0), builder.zext(builder.bitcast(own, byte), INT)])
         order = builder.zext(builder.load(entry), parts[0].type)
         for end, part in zip(ends, parts, strict=True):
-            _store(builder, call(builder, "x86.avx2.permd", part, order), end)
+            store(builder, call(builder, "x86.avx2.permd", part, order), end)
         ends = [builder.gep(end, [lanes_set(builder, own)]) for end in ends]
-
-
-def _store(builder: Any, vector: Any, address: Any) -> None:
-    builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=4)
