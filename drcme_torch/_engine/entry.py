@@ -23,7 +23,7 @@ def run(queries: Tensor, support: Support, options: Options, read: Readout) -> A
         )
     if type(read) is Estimate and not support.sharded:
         usual = fused.estimate(
-            queries, support, options, lambda q: _general(q, support, options, read)
+            queries, support, options, lambda q, s: _general(q, s, options, read)
         )
         if usual is not None:
             return usual

@@ -1,9 +1,9 @@
 """The usual call as a search and one kernel, in place of dozens of tensor operations.
 
-The usual call asks a bank, or one set of float32 rows, for class or scalar estimates. It has no
-mask or tags, and needs no gradient but the queries'. It has the default or tuned settings, or for
-scalars the paper's k and rho. Anything else takes the general path's checks and search, which also
-report bad input.
+The usual call asks a bank, or one set of float32 rows, for class or scalar estimates. It needs no
+gradient but the queries'. It has the default or tuned settings, or for scalars the paper's k and
+rho, and any mask or tags leave every query the same k. Anything else takes the general path's
+checks and search, which also report bad input.
 """
 
 from collections.abc import Callable
@@ -14,13 +14,14 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._inputs.checks import all_finite, are_classes, check_vectors
+from .._inputs.layout import usable_range
 from .._inputs.options import Options
 from .._inputs.request import Support
 from .._runtime.arrays import as_array
 from .._search import METRICS
 from .fused_answer import can_answer
 from .fused_kernels import ANSWERED, UNUSUAL
-from .fused_plan import Plan, plan_of
+from .fused_plan import Plan, plan_of, shared_plan
 from .fused_usual import answered
 from .widening import GROWTH
 
@@ -29,7 +30,7 @@ MOST_NUMBERS = 2**21
 _QUERY_DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
 _TARGET_DTYPES = torch.float32, torch.int64, torch.float64
 
-General = Callable[[Tensor], Tensor]
+General = Callable[[Tensor, Support], Tensor]
 
 
 def estimate(
@@ -40,7 +41,12 @@ def estimate(
         return None
     keys, targets = support.keys, support.targets
     assert keys is not None
-    plan = plan_of(options, targets.shape[0], keys.dtype)
+    most = targets.shape[0]
+    if support.hides_rows:
+        least, most = usable_range(queries, support)
+        plan, most = shared_plan(options, least, most, keys.dtype), least - 1
+    else:
+        plan = plan_of(options, most, keys.dtype)
     if plan is None or not (support.checked or _has_good_values(support, options)):
         return None
     if support.weights is not None and not as_array(support.weights).all():
@@ -48,9 +54,9 @@ def estimate(
     if queries.dtype is torch.float64:
         check_vectors("queries", queries)
     if queries.ndim == 2 and targets.ndim == 1 and options.quantile is None:
-        return _estimate(queries, support, options, plan, general, plan.wanted)
+        return _estimate(queries, support, options, plan, general, plan.wanted, most)
     flat = queries.reshape(-1, queries.shape[-1])
-    result = _estimate(flat, support, options, plan, general, plan.wanted)
+    result = _estimate(flat, support, options, plan, general, plan.wanted, most)
     shape = queries.shape[:-1] + options.estimate_shape(targets.shape[1:])
     return None if result is None else result.view(shape)
 
@@ -62,10 +68,15 @@ def _estimate(
     plan: Plan,
     general: General,
     wanted: int,
+    most: int,
     radii: ndarray | None = None,
 ) -> Tensor | None:
-    """(Q,) or (Q, C), from the `wanted` nearest rows of (Q, D) queries, within any `radii`."""
-    if not 0 < queries.shape[0] * wanted <= MOST_NUMBERS or not can_answer(queries, plan, wanted):
+    """(Q,) or (Q, C), from the `wanted` nearest rows of (Q, D) queries, within any `radii`.
+
+    Where rows are hidden, a search for more than `most` might find padding, or all that are left.
+    """
+    fits = wanted <= most and 0 < queries.shape[0] * wanted <= MOST_NUMBERS
+    if not fits or not can_answer(queries, plan, wanted):
         return None
     if (found := answered(queries, support, options, plan, wanted, radii)) is None:
         return None
@@ -75,22 +86,22 @@ def _estimate(
     is_left, wider = verdicts != ANSWERED, min(GROWTH * wanted, len(support.targets))
     if len(narrow := np.flatnonzero(is_left & (verdicts != UNUSUAL))):
         some = torch.as_tensor(narrow, device=queries.device)
-        rest = _estimate(queries[some], support, options, plan, general, wider, verdicts[narrow])
+        call = queries[some], support.of(some), options, plan, general
+        rest = _estimate(*call, wider, most, verdicts[narrow])
         if rest is not None:
             result[some], is_left[narrow] = rest, False
     if is_left.any():
         if not all_finite(queries):  # The error must name the row as the caller counts it.
             return None
         some = torch.as_tensor(np.flatnonzero(is_left), device=queries.device)
-        result[some] = general(queries[some]).view(-1, *result.shape[1:])
+        result[some] = general(queries[some], support.of(some)).view(-1, *result.shape[1:])
     return result
 
 
 def _is_usual(queries: Tensor, support: Support) -> bool:
     keys, targets = support.keys, support.targets
     return (
-        support.mask is support.query_tags is None
-        and type(queries) is type(keys) is type(targets) is Tensor
+        type(queries) is type(keys) is type(targets) is Tensor
         and (support.checked or (support.weights is None and _is_like_a_bank(keys, targets)))
         and ((queries.is_cpu and keys.is_cpu) or queries.device == keys.device)
         and queries.layout is torch.strided
@@ -100,6 +111,20 @@ def _is_usual(queries: Tensor, support: Support) -> bool:
         and queries.shape[-1] == keys.shape[1]
         and (targets.ndim == 1 or targets.shape[1] == 1)
         and not (keys.requires_grad or targets.requires_grad)
+        and (not support.hides_rows or _hides_plainly(queries, support))
+    )
+
+
+def _hides_plainly(queries: Tensor, support: Support) -> bool:
+    """From a batch of queries, among keys that are in the rows' order."""
+    mask = support.mask
+    if queries.ndim != 2 or not queries.shape[0] or support.key_rows is not None:
+        return False
+    return mask is None or (
+        type(mask) is Tensor
+        and mask.dtype is torch.bool
+        and mask.layout is torch.strided
+        and mask.device == queries.device
     )
 
 

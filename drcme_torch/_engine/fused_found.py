@@ -1,6 +1,6 @@
 """The fused kernels for a request that took the general path's checks and search.
 
-That serves masks, tags, weights, float64, episodes, any distance, and gradients to the keys.
+That serves episodes, given weights, any distance, and gradients to the keys.
 """
 
 from functools import partial
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._inputs.checks import widened
+from .._inputs.layout import range_of
 from .._inputs.options import Options
 from .._inputs.request import Request
 from .._runtime.arrays import as_array, as_tensor, library_of
@@ -17,9 +18,8 @@ from .._runtime.elementwise import fixed
 from .._runtime.first_order import refuse_second_derivative
 from .._search import FAR, Neighbours
 from .fused_answer import LARGEST, NOTHING, Found, Slopes, answer, can_answer, received, relative
-from .fused_plan import Plan, plan_of
+from .fused_plan import Plan, shared_plan
 from .neighbourhood import weights_at
-from .rule import k_of
 from .widening import Shortcut
 
 
@@ -30,12 +30,8 @@ def shortcut_for(request: Request, options: Options) -> Shortcut | None:
     columns = (column for column in (request.targets, request.weights) if column is not None)
     if torch.is_grad_enabled() and any(column.values.requires_grad for column in columns):
         return None
-    usable = request.usable
-    least, most = (usable, usable) if isinstance(usable, int) else map(int, usable.aminmax())
-    if (plan := plan_of(options, least, request.key_dtype)) is None:
-        return None
-    is_shared = least == most or (plan.wanted < least and k_of(options, most) == plan.rule.k)
-    return partial(_answered, plan) if is_shared else None
+    plan = shared_plan(options, *range_of(request.usable), request.key_dtype)
+    return None if plan is None else partial(_answered, plan)
 
 
 def _answered(plan: Plan, request: Request, neighbours: Neighbours) -> tuple[Tensor, Tensor] | None:

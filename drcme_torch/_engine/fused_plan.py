@@ -9,7 +9,7 @@ from .._inputs.options import NUMBERS, Options
 from .._solvers.scalar import SQUARED
 from .fused_kernels import Targets
 from .radii import default_deviations
-from .rule import SPACING, Rule, rows_to_find, rule_of
+from .rule import SPACING, Rule, k_of, rows_to_find, rule_of
 
 LARGEST_SETTING = 1e15  # Below it no radius can overflow.
 
@@ -40,6 +40,14 @@ def plan_of(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:
     if not tensors:  # A tensor may change in place.
         options.memo["plan"] = rows, dtype, plan
     return plan
+
+
+def shared_plan(options: Options, least: int, most: int, dtype: torch.dtype) -> Plan | None:
+    """One that serves every query, if each may use from `least` to `most` rows."""
+    if not least or (plan := plan_of(options, least, dtype)) is None:
+        return None
+    is_shared = least == most or (plan.wanted < least and k_of(options, most) == plan.rule.k)
+    return plan if is_shared else None
 
 
 def _new_plan(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:

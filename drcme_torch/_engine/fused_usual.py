@@ -70,10 +70,7 @@ def _nearest(
     radii: ndarray | None,
 ) -> tuple[Array, Array, Array] | None:
     """Their distances, their keys and their rows. `radii` only save the CPU some work."""
-    hidden = {}
-    if support.key_rows is not None:  # As a tag, a disused key's row of -1 hides it.
-        tags = library_of(points).full(points.shape[:1], -1, device=points.device)
-        hidden = {"key_tags": as_array(support.key_rows), "query_tags": tags}
+    hidden = _hidden(points, support)
     if type(points) is ndarray:
         if not math.isfinite((points := points.astype(np.float64)).sum()):
             return None
@@ -85,7 +82,19 @@ def _nearest(
         distances, slots = gpu.kernels().search(points, keys, wanted, is_cosine, **hidden)
     else:
         return None
-    return distances, slots, hidden["key_tags"][slots] if hidden else slots
+    return distances, slots, slots if support.key_rows is None else hidden["key_tags"][slots]
+
+
+def _hidden(points: Array, support: Support) -> dict[str, Array]:
+    """What the search takes to leave rows out."""
+    if support.key_rows is not None:  # As a tag, a disused key's row of -1 hides it.
+        tags = library_of(points).full(points.shape[:1], -1, device=points.device)
+        return {"key_tags": as_array(support.key_rows), "query_tags": tags}
+    if not support.hides_rows:
+        return {}
+    mask = None if support.mask is None else torch.atleast_2d(support.mask)
+    given = {"mask": mask, "key_tags": support.key_tags, "query_tags": support.query_tags}
+    return {name: as_array(each.contiguous()) for name, each in given.items() if each is not None}
 
 
 def _copy(array: Array) -> Array:

@@ -88,6 +88,26 @@ def check_enough_rows(request: Request) -> None:
         raise ValueError(f"{request.describe(query)} may use {found} rows but {need}{given}")
 
 
+def usable_range(queries: Tensor, support: Support) -> tuple[int, int]:
+    """Bounds on how many of one set of rows a query may use, found without a request."""
+    rows, tags = support.targets.shape[0], support.key_tags
+    if support.mask is None and tags is support.ids:  # No two rows have the same.
+        return rows - 1, rows
+    mask = (
+        None if support.mask is None else _per_row("mask", support.mask, queries.shape[:-1], rows)
+    )
+    return range_of(
+        _count_usable(rows, mask, None if tags is None else tags[None], support.query_tags)
+    )
+
+
+def range_of(counts: int | Tensor) -> tuple[int, int]:
+    if isinstance(counts, int):
+        return counts, counts
+    values = counts.flatten().tolist()  # One wait for the device.
+    return min(values), max(values)
+
+
 def _row_shape(queries: Tensor, support: Support, options: Options) -> torch.Size:
     """The shape (..., N) that indexes the support's rows, once the shapes are seen to fit."""
     keys, targets = support.keys, support.targets

@@ -38,6 +38,17 @@ class Support:
     index: Index | None = None
     calibration: Calibration | None = None
 
+    @property
+    def hides_rows(self) -> bool:
+        return self.mask is not None or self.query_tags is not None
+
+    def of(self, queries: Tensor) -> Support:
+        """For these of a batch of (Q, D) queries, which share the rows."""
+        mask, tags = self.mask, self.query_tags
+        if mask is not None and mask.ndim == 2 and len(mask) > 1:
+            mask = mask[queries]
+        return replace(self, mask=mask, query_tags=None if tags is None else tags[queries])
+
 
 class Column(NamedTuple):
     """A value for each row of S supports, (S, N, ...), and the support that each query reads."""

@@ -83,6 +83,8 @@ def _times_with_inputs(rows: int, batch: int, device: str) -> dict[str, list[flo
     layer, peer = partial(filled, keys, targets), partial(peers.softmax_head, keys, targets)
     weighted, wide = DRCMELayer(96, device=device).eval(), (keys.double(), targets.double())
     weighted.bank.add(keys, targets, weights=torch.rand(rows, device=device) + 0.1)
+    named, ids = DRCMELayer(96, device=device).eval(), torch.arange(rows, device=device)
+    named.bank.add(keys, targets, ids=ids)
     cases: dict[str, tuple[peers.Head, peers.Head, torch.Tensor]] = {
         "`drcme`, with no bank": (partial(drcme, keys=keys, targets=targets), peer(), queries),
         "Manhattan": (layer(distance="manhattan"), peer(None, partial(torch.cdist, p=1)), queries),
@@ -92,6 +94,11 @@ def _times_with_inputs(rows: int, batch: int, device: str) -> dict[str, list[flo
             queries.double(),
         ),
         "weights": (weighted, peer(), queries),
+        "ids": (
+            partial(named, ids=ids[:batch]),
+            peer(None, lambda *pair: torch.cdist(*pair).where(ids != ids[:batch, None], math.inf)),
+            queries,
+        ),
         "a mask": (
             partial(layer(), mask=mask),
             peer(None, lambda *pair: torch.cdist(*pair).where(mask, math.inf)),

@@ -259,6 +259,43 @@ def test_the_kernels_serve_other_inputs_to_float64_rounding(name, kind, rule, le
     torch.testing.assert_close(found[1:], expected[1:], atol=1e-8, rtol=1e-7)
 
 
+HIDDEN = {
+    "ids": lambda rows: {"ids": torch.arange(rows - 20, rows + 20)},
+    "groups": lambda rows: {"groups": torch.arange(40)},
+    "a shared mask": lambda rows: {"mask": torch.arange(rows) % 9 > 0},
+    "a mask of one row": lambda rows: {"mask": (torch.arange(rows) % 9 > 0)[None]},
+    "masks": lambda rows: {"mask": ((torch.arange(rows)[:, None] + torch.arange(40)) % 17 > 0).T},
+    "masks and groups": lambda rows: HIDDEN["masks"](rows) | HIDDEN["groups"](rows),
+}
+
+
+@pytest.mark.parametrize("hidden", HIDDEN)
+@pytest.mark.parametrize("kind", [*KINDS[:2], KINDS[3] | {"distance": "cosine"}], ids=str)
+@pytest.mark.parametrize("rows", [24, 615, 1000])  # With one row fewer, 615 has another k.
+@pytest.mark.parametrize("data", ["real", "a few wide cells", "bits"])
+def test_the_usual_call_leaves_out_hidden_rows(hidden, kind, rows, data):
+    make = DISCRETE.get(data, lambda rows: torch.randn(rows, 16))
+    keys, targets, given = make(rows), data_for(kind, rows, 1)[1], HIDDEN[hidden](rows)
+    head, ids = DRCMELayer(16, **kind).eval(), torch.arange(rows)
+    head.bank.add(keys, targets, ids=ids, groups=ids % 31)
+    queries = torch.cat([keys[-20:], make(20)])
+    with mock.patch.object(entry, "_general", wraps=entry._general) as general:
+        found = with_gradient(partial(head, **given), queries)
+    usable = given.get("mask", torch.tensor(True)).expand(40, rows)
+    for name, tags in ("ids", ids), ("groups", ids % 31):
+        usable = usable & (tags != given[name][:, None]) if name in given else usable
+    for query, own, estimate, gradient in zip(queries, usable, *found, strict=True):
+        expected = drcme(query, keys[own], targets[own], **kind)
+        torch.testing.assert_close(estimate, expected, atol=1e-5, rtol=1e-5)
+        assert gradient.isfinite().all()
+    if data == "real":
+        with on_tensors():
+            expected = with_gradient(partial(head, **given), queries)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+        if rows == 1000 and hidden != "masks and groups":
+            assert sum(len(call.args[0]) for call in general.call_args_list) < 5
+
+
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.parametrize("least", [1, 9, 300])
 def test_queries_with_few_or_unlike_numbers_of_rows_keep_their_own_k(kind, least):

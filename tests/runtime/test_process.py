@@ -154,9 +154,10 @@ def test_a_build_for_any_processor_finds_the_right_neighbours(features):
         frame = codes.frame_of(keys, 0)._replace(axes=torch.eye(20, 21).numpy())
         short = codes.Codes(keys, 0, 0, frame)
         short.cover(keys, 3000)
-        found = sift(queries.double().numpy(), keys.numpy(), 0, 5, scan.NO_EXCLUSIONS, short)[1]
+        found = sift(queries.double().numpy(), keys.numpy(), 0, 5, scan.NO_EXCLUSIONS, short)
+        answered = found[2][:, 0] < torch.inf
         rows = torch.cdist(queries.double(), keys.double()).topk(5, largest=False)[1]
-        assert torch.equal(torch.from_numpy(found), rows)
+        assert answered.mean() > 0.9 and (found[1] == rows.numpy())[answered].all()
         print(50 in sifted, 70 in sifted)
     """
     used_codes = run(script, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=",".join(flags))

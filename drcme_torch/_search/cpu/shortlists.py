@@ -68,34 +68,34 @@ def settle(query: Query, length: int, wanted: int, most: int, is_short: bool) ->
         if not is_short:  # The bounds cannot tell these rows apart.
             _measure(query, rows, length)
             return 0, length
-    guess, measured = fields[LIMIT], 0
-    while length and not most:
-        reach = _reach(entries, np.int64(LOWER), length, NO_LIMIT, wanted, wanted // 2)
+    guess, measured, batch = fields[LIMIT], 0, max(wanted, LEAST_WANTED)
+    is_sure = not length
+    while length and not most and (is_sure or measured < 2 * batch):
+        reach = _reach(entries, np.int64(LOWER), length, np.float32(NO_LIMIT), batch, batch // 2)
         count = copy_between(entries, query.picked, length, -_DROPPED, reach)
         _measure(query, query.picked[ROW].view(np.int32), count)
-        if limit_of(query.squares, query.unit) > guess:
-            break
         length = copy_between(entries, entries, length, reach, fields[LIMIT])
-        measured += count
-    if length:
+        measured, is_sure = measured + count, limit_of(query.squares, query.unit) <= guess
+    if not is_sure:
         fields[LIMIT] = -NO_LIMIT
-    return 0, np.inf if length else measured
+    return 0, measured if is_sure else np.inf
 
 
 @compiled
 def _reach(
-    entries: ndarray, bound: int, length: int, limit: float, wanted: int, extra: int
-) -> float:
+    entries: ndarray, bound: int, length: int, limit: np.float32, wanted: int, extra: int
+) -> np.float32:
     """The limit, lowered until this bound of about `extra` rows past the wanted is in it."""
     # Positive floats are ordered as their bits are, and halving the bits' range ignores far rows.
-    high, bits = np.float32(min(limit, UNBOUNDED / 2)).view(np.int32), entries[bound].view(np.int32)
+    start = limit if limit < UNBOUNDED / 2 else UNBOUNDED / 2
+    high, bits = np.float32(start).view(np.int32), entries[bound].view(np.int32)
     usable = count_within(entries, bound, length, np.int32(high).view(np.float32))
     if usable < wanted:
-        return np.float32(limit)
+        return limit
     least, most = np.int32(high), np.int32(0)
     for i in range(length):
         least, most = min(least, bits[i]), max(most, bits[i])
-    low, high = np.int32(max(least, 0) - 1), min(high, most)
+    low, high = np.int32(least - 1 if least > 0 else -1), min(high, most)
     while usable > wanted + extra and high - low > 2**12:
         middle = np.int32(low + (high - low) // 2)
         within = count_within(entries, bound, length, middle.view(np.float32))
@@ -121,6 +121,6 @@ def _measure(query: Query, rows: ndarray, count: int) -> None:
 
 
 @inlined
-def limit_of(squares: ndarray, unit: float) -> float:
+def limit_of(squares: ndarray, unit: float) -> np.float32:
     """The distance of the farthest entry of a query's heap, in units."""
     return np.float32(min(NO_LIMIT, math.sqrt(squares[0]) / unit * (1 + 1e-6)))
