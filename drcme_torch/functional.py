@@ -8,7 +8,7 @@ from ._engine import operator
 from ._engine.entry import run
 from ._engine.readouts import Risk, Solve
 from ._engine.solution import Solution
-from ._inputs.options import OptionArguments, Options, named_options
+from ._inputs.options import OptionArguments, options_of
 from ._inputs.request import Support
 from ._runtime.devices import through_cpu
 
@@ -73,7 +73,7 @@ def drcme(
         tensor([1., 2.])
     """
     support = Support(keys, targets, weights, mask)
-    return operator.estimate(queries, support, Options(**named_options("drcme", options)))
+    return operator.estimate(queries, support, options_of("drcme", options))
 
 
 @through_cpu
@@ -102,7 +102,7 @@ def solve(
         (torch.Size([5]), True)
     """
     support = Support(keys, targets, weights, mask)
-    return run(queries, support, Options(**named_options("solve", options)), Solve())
+    return run(queries, support, options_of("solve", options), Solve())
 
 
 @through_cpu
@@ -136,4 +136,4 @@ def worst_case_risk(
         tensor([1.])
     """
     support = Support(keys, targets, weights, mask)
-    return run(queries, support, Options(**named_options("worst_case_risk", options)), Risk(beta))
+    return run(queries, support, options_of("worst_case_risk", options), Risk(beta))

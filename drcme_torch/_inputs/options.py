@@ -4,7 +4,7 @@ import difflib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict, get_args
 
@@ -208,6 +208,16 @@ class Options:
         for name in ("num_classes", "loss_fn"):
             if self.backend == "socp" and getattr(self, name) is not None:
                 raise ValueError(f"backend='socp' cannot take {name}: use backend='closed_form'")
+
+
+def options_of(call: str, arguments: Mapping[str, Any]) -> Options:
+    """For one call of a function. Calls with the same plain values share what is derived."""
+    named = named_options(call, arguments)
+    is_plain = all(type(value) in (int, float, str, bool) for value in named.values())
+    return _shared(**named) if is_plain and not torch.compiler.is_compiling() else Options(**named)
+
+
+_shared = lru_cache(typed=True)(lambda **named: Options(**named))
 
 
 def check_count(name: str, value: Any) -> None:

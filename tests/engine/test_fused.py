@@ -179,6 +179,14 @@ def test_a_plain_tensor_option_is_read_afresh():
         rho += 0.2
 
 
+def test_calls_share_options_only_where_their_values_are_alike_in_type_too():
+    (keys, labels), queries = data_for({"num_classes": 1}, 200, 4), torch.randn(9, 4)
+    assert not drcme_torch.drcme(queries, keys, labels, num_classes=1).any()
+    for alike in (True, 1.0):
+        with pytest.raises(ValueError, match="num_classes must be a positive integer"):
+            drcme_torch.drcme(queries, keys, labels, num_classes=alike)
+
+
 def test_a_write_between_forward_and_backward_leaves_the_gradient_right():
     (keys, targets), queries = data_for({"num_classes": 3}, 300, 16), torch.randn(9, 16)
     head = DRCMELayer(16, num_classes=3).eval()

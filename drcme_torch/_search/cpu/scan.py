@@ -131,10 +131,11 @@ def _merge(
 @inlined
 def allows(exclusions: Exclusions, q: int, row: int) -> bool:
     mask, key_tags, query_tags, _ = exclusions
-    # A mask covers one support, and rows count through all of them.
-    if len(mask) and not mask[min(q, len(mask) - 1), row % mask.shape[1]]:
-        return False
-    return not len(key_tags) or key_tags[row] != query_tags[q]
+    is_allowed = True
+    if len(mask):  # It covers one support, and rows count through all of them.
+        rows = mask.shape[1]
+        is_allowed = mask[min(q, len(mask) - 1), row if row < rows else row % rows]
+    return is_allowed & (not len(key_tags) or key_tags[row] != query_tags[q])
 
 
 @inlined

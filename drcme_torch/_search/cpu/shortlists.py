@@ -18,7 +18,6 @@ from .simd_lists import LOWER, ROW, UPPER, copy_between, count_within
 AHEAD = 2  # Rows that are fetched before they are measured.
 CACHED_BYTES = 2**19  # So few keys need no fetching ahead.
 NO_LIMIT = 10 * UNBOUNDED
-_DROPPED = 2 * NO_LIMIT
 # Short codes keep this many rows for each that is wanted, and take it that so many are wanted.
 GUESSED, LEAST_WANTED = 12, 32
 
@@ -55,14 +54,17 @@ def settle(query: Query, length: int, wanted: int, most: int, is_short: bool) ->
     """
     entries, fields, rows = query.entries, query.fields, query.entries[ROW].view(np.int32)
     if len(query.exclusions.mask) or len(query.exclusions.key_tags):
-        for i in range(length):
-            if not allows(query.exclusions, query.number, rows[i] - query.first):
-                entries[LOWER, i] = entries[UPPER, i] = _DROPPED
+        count = 0
+        for i in range(length):  # With no branch, which a mask would make hard to predict.
+            entries[LOWER, count], entries[UPPER, count] = entries[LOWER, i], entries[UPPER, i]
+            rows[count] = row = rows[i]
+            count += allows(query.exclusions, query.number, row - query.first)
+        length = count
     if most or not is_short:
         bound, enough = (LOWER, kept_for(wanted)) if is_short else (UPPER, wanted)
         extra = enough // 2 if most else min(wanted, 2)
         fields[LIMIT] = _reach(entries, bound, length, fields[LIMIT], enough, extra)
-        length = copy_between(entries, entries, length, -_DROPPED, fields[LIMIT])
+        length = copy_between(entries, entries, length, -NO_LIMIT, fields[LIMIT])
         if length <= most:
             return length, 0
         if not is_short:  # The bounds cannot tell these rows apart.
@@ -72,7 +74,7 @@ def settle(query: Query, length: int, wanted: int, most: int, is_short: bool) ->
     is_sure = not length
     while length and not most and (is_sure or measured < 2 * batch):
         reach = _reach(entries, np.int64(LOWER), length, np.float32(NO_LIMIT), batch, batch // 2)
-        count = copy_between(entries, query.picked, length, -_DROPPED, reach)
+        count = copy_between(entries, query.picked, length, -NO_LIMIT, reach)
         _measure(query, query.picked[ROW].view(np.int32), count)
         length = copy_between(entries, entries, length, reach, fields[LIMIT])
         measured, is_sure = measured + count, limit_of(query.squares, query.unit) <= guess
