@@ -190,7 +190,7 @@ def widths_read(monkeypatch):
     monkeypatch.setattr(index, "FEW_QUERIES", 10**6)
     monkeypatch.setattr(index, "MIN_CELLED_ROWS", 10**6)
     monkeypatch.setattr(short_codes, "TRIAL_ROWS", -(10**6))
-    for name, value in {"LISTING": 0, "MEASURING": 1, "HAS_VNNI": False}.items():
+    for name, value in {"LISTING": 0, "MEASURING": 1, "PROJECTING": 0, "HAS_VNNI": False}.items():
         monkeypatch.setattr(f"drcme_torch._search.cpu.axes.{name}", value)
     read = []
 

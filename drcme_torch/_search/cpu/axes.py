@@ -22,8 +22,12 @@ from .simd_bytes import MAX_AXES
 
 MIN_WIDTH = 64  # With a third as many axes, the whole index then stays within half of the keys.
 STEP, SAMPLE, PROBES = 16, 2048, 64
-# To measure one coordinate of a row, and to keep the longer list for each row that is wanted.
-MEASURING, LISTING = 30, 20_000
+MEASURING, CACHED_BYTES = (
+    30,
+    2**25,
+)  # For one coordinate of a row. More keys cost half as much again.
+LISTING = 20_000  # To keep the longer list, for each row that is wanted.
+PROJECTING = 5  # For one coordinate of a query along one axis.
 MARGIN = 1.25  # These are rough, and a small gain is not worth the memory.
 ROUNDING = 0.002  # A short code's error, for each unit of its length and of the root of its width.
 
@@ -60,6 +64,7 @@ def shorter_frame(
     probes, others = along[SAMPLE : SAMPLE + PROBES], along[SAMPLE + PROBES :]
     found = points[SAMPLE : SAMPLE + PROBES].numpy(), keys.numpy(), first, wanted
     reach = torch.from_numpy(sift(*found, NO_EXCLUSIONS, whole)[0][:, -1:]) / unit
+    measuring = MEASURING * (1 if keys.nbytes <= CACHED_BYTES else 1.5)
 
     def balance(count: int) -> Balance:
         own, other = probes[:, :count], others[:, :count]
@@ -69,7 +74,7 @@ def shorter_frame(
         # Whole codes measure about two rows for each that is wanted.
         more = max(0, left.where(~given_up, 3).mean().item() - 2)
         saved = width * (1 - given_up.double().mean().item()) - count
-        return Balance(saved, more * width * MEASURING + LISTING)
+        return Balance(saved, (more * measuring + count * PROJECTING / wanted) * width + LISTING)
 
     balances = {count: balance(count) for count in range(STEP, len(axes) + 1, STEP)}
     best = max(balances, key=lambda count: balances[count].gain(rows, wanted, 1))
