@@ -69,7 +69,7 @@ def test_the_codes_find_what_brute_force_finds(
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("distance", ["euclidean", "cosine"])
-@pytest.mark.parametrize("method", ["codes", "cells", "scan"])
+@pytest.mark.parametrize("method", ["codes", "short codes", "cells", "scan"])
 @pytest.mark.parametrize(("queries", "wanted"), [(1, 600), (40, 90), (40, 600)])
 def test_a_radius_keeps_every_nearer_row_and_no_other(layout, distance, method, queries, wanted):
     keys = LAYOUTS[layout](torch.randn(6000, 16))
@@ -78,15 +78,20 @@ def test_a_radius_keeps_every_nearer_row_and_no_other(layout, distance, method, 
     radii = every[:, 60] * (1 + 1e-9) + 1e-15
     options, hidden = Options(distance=distance), scan.Exclusions(radii=radii.numpy())
     given = placed(points, options).numpy(), keys.numpy()
-    if method == "codes":
-        coded = coded_by(keys, len(keys), distance)
+    answered = slice(None)
+    if method.endswith("codes"):
+        coded = coded_by(keys, len(keys), distance, 15 * (method == "short codes"))
         coded.cover(keys, len(keys))
         found = sift.sift(*given, 0, wanted, hidden, coded)
+        answered = np.isfinite(found[2]).all(1)
+        assert answered.all() or (method == "short codes" and wanted < 600)
     else:
         balls = cells_of(keys, options, 1) if method == "cells" else None
         found = scan.scan(*given, wanted, metric, hidden, balls or scan.NO_CELLS)
-    expected = every[:, :wanted].minimum(radii[:, None])
-    torch.testing.assert_close(torch.from_numpy(found[0]), expected, rtol=1e-9, atol=1e-15)
+    expected = every[:, :wanted].minimum(radii[:, None])[answered]
+    torch.testing.assert_close(
+        torch.from_numpy(found[0][answered]), expected, rtol=1e-9, atol=1e-15
+    )
 
 
 def clusters(rows, width):

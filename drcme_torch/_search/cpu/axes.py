@@ -20,12 +20,12 @@ from .shortlists import GUESSED, LEAST_WANTED
 from .sift import sift
 from .simd_bytes import MAX_AXES
 
-MIN_WIDTH = 64  # With a third as many axes, the whole index then stays within half of the keys.
+# With a third as many axes as coordinates, the whole index stays within half of the keys' memory.
+# For wider keys the trial would take too much of its own.
+WIDTHS = range(64, 4097)
 STEP, SAMPLE, PROBES = 16, 2048, 64
-MEASURING, CACHED_BYTES = (
-    30,
-    2**25,
-)  # For one coordinate of a row. More keys cost half as much again.
+MEASURING = 30  # For one coordinate of a row,
+CACHED_BYTES = 2**25  # and half as much again among more keys than this.
 LISTING = 20_000  # To keep the longer list, for each row that is wanted.
 PROJECTING = 5  # For one coordinate of a query along one axis.
 MARGIN = 1.25  # These are rough, and a small gain is not worth the memory.
@@ -46,7 +46,7 @@ class Balance(NamedTuple):
 
 def may_gain(rows: int, width: int, wanted: int, queries: int) -> bool:
     """Whether a trial is worth its time: they would gain if half of the bytes ruled out as much."""
-    is_large = width >= MIN_WIDTH and rows >= 2 * SAMPLE
+    is_large = width in WIDTHS and rows >= 2 * SAMPLE
     return is_large and Balance(width / 2, LISTING).gain(rows, wanted, queries) > 0
 
 
@@ -58,12 +58,11 @@ def shorter_frame(
     (rows, width), (centre, unit, _) = keys.shape, whole.frame
     wanted, picks = max(wanted, LEAST_WANTED), np.random.default_rng(0).choice(rows, 2 * SAMPLE)
     points = placed(keys[torch.from_numpy(picks)], options)
-    offsets = ((points - torch.from_numpy(centre)) / unit).clamp(-LARGEST, LARGEST)
-    mean, axes = _principal_axes(offsets[:SAMPLE], min(MAX_AXES, width // 3 // STEP * STEP))
-    along = (offsets - mean) @ axes.T
-    probes, others = along[SAMPLE : SAMPLE + PROBES], along[SAMPLE + PROBES :]
     found = points[SAMPLE : SAMPLE + PROBES].numpy(), keys.numpy(), first, wanted
     reach = torch.from_numpy(sift(*found, NO_EXCLUSIONS, whole)[0][:, -1:]) / unit
+    offsets = points.sub_(torch.from_numpy(centre)).div_(unit).clamp_(-LARGEST, LARGEST)
+    mean, axes = _principal_axes(offsets[:SAMPLE], min(MAX_AXES, width // 3 // STEP * STEP))
+    probes, others = (offsets[SAMPLE:].sub_(mean) @ axes.T).tensor_split([PROBES])
     measuring = MEASURING * (1 if keys.nbytes <= CACHED_BYTES else 1.5)
 
     def balance(count: int) -> Balance:
@@ -83,10 +82,10 @@ def shorter_frame(
 
 
 def _principal_axes(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Their mean, and orthonormal rows near their first axes, by subspace iteration."""
+    """Their mean, and orthonormal rows near their first axes, by subspace iteration. In place."""
     lengths = points.norm(dim=1, keepdim=True)
-    points = points * (2 * lengths.median() / lengths.clamp_min(1e-99)).clamp_max(1)  # Far rows.
-    centred = points - (mean := points.mean(0))
+    points *= (2 * lengths.median() / lengths.clamp_min(1e-99)).clamp_max(1)  # Far rows come near.
+    centred = points.sub_(mean := points.mean(0))
     basis = centred[:count].T
     for _ in range(2):
         basis = torch.linalg.qr(centred.T @ (centred @ basis)).Q

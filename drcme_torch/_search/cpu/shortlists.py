@@ -49,38 +49,48 @@ def kept_for(wanted: int) -> int:
 def settle(query: Query, length: int, wanted: int, most: int, is_short: bool) -> tuple[int, float]:
     """Shorten the list to `most` rows. Its new length, and how many rows that measured.
 
-    The upper bounds of short codes do not hold, so the limit that they set is a guess. If the rows
-    that are measured first do not confirm it, the query is given up, and the count is infinite.
+    The upper bounds of short codes do not hold, so the limit that they set is a guess. A query
+    that they give up has an infinite count.
     """
-    entries, fields, rows = query.entries, query.fields, query.entries[ROW].view(np.int32)
-    if len(query.exclusions.mask) or len(query.exclusions.key_tags):
-        count = 0
-        for i in range(length):  # With no branch, which a mask would make hard to predict.
-            entries[LOWER, count], entries[UPPER, count] = entries[LOWER, i], entries[UPPER, i]
-            rows[count] = row = rows[i]
-            count += allows(query.exclusions, query.number, row - query.first)
-        length = count
-    if most or not is_short:
-        bound, enough = (LOWER, kept_for(wanted)) if is_short else (UPPER, wanted)
-        extra = enough // 2 if most else min(wanted, 2)
-        fields[LIMIT] = _reach(entries, bound, length, fields[LIMIT], enough, extra)
-        length = copy_between(entries, entries, length, -NO_LIMIT, fields[LIMIT])
-        if length <= most:
-            return length, 0
-        if not is_short:  # The bounds cannot tell these rows apart.
-            _measure(query, rows, length)
-            return 0, length
-    guess, measured, batch = fields[LIMIT], 0, max(wanted, LEAST_WANTED)
-    is_sure = not length
-    while length and not most and (is_sure or measured < 2 * batch):
+    entries, fields, length = query.entries, query.fields, _without_hidden(query, length)
+    if is_short and not most:
+        return 0, _measure_likeliest_first(query, length, max(wanted, LEAST_WANTED))
+    bound, enough = (LOWER, kept_for(wanted)) if is_short else (UPPER, wanted)
+    extra = enough // 2 if most else min(wanted, 2)
+    fields[LIMIT] = _reach(entries, bound, length, fields[LIMIT], enough, extra)
+    length = copy_between(entries, entries, length, -NO_LIMIT, fields[LIMIT])
+    if length <= most:
+        return length, 0
+    if is_short:  # They cannot tell these rows apart, and from here on list none.
+        fields[LIMIT] = -NO_LIMIT
+        return 0, np.inf
+    _measure(query, entries[ROW].view(np.int32), length)
+    return 0, length
+
+
+@inlined
+def _without_hidden(query: Query, length: int) -> int:
+    if not (len(query.exclusions.mask) or len(query.exclusions.key_tags)):
+        return length
+    entries, rows, count = query.entries, query.entries[ROW].view(np.int32), 0
+    for i in range(length):  # With no branch, which a mask would make hard to predict.
+        entries[LOWER, count], entries[UPPER, count] = entries[LOWER, i], entries[UPPER, i]
+        rows[count] = row = rows[i]
+        count += allows(query.exclusions, query.number, row - query.first)
+    return count
+
+
+@compiled
+def _measure_likeliest_first(query: Query, length: int, batch: int) -> float:
+    """How many rows it took; infinite unless the first two batches confirm the guessed limit."""
+    entries, guess, measured, is_sure = query.entries, query.fields[LIMIT], 0, not length
+    while length and (is_sure or measured < 2 * batch):
         reach = _reach(entries, np.int64(LOWER), length, np.float32(NO_LIMIT), batch, batch // 2)
         count = copy_between(entries, query.picked, length, -NO_LIMIT, reach)
         _measure(query, query.picked[ROW].view(np.int32), count)
-        length = copy_between(entries, entries, length, reach, fields[LIMIT])
+        length = copy_between(entries, entries, length, reach, query.fields[LIMIT])
         measured, is_sure = measured + count, limit_of(query.squares, query.unit) <= guess
-    if not is_sure:
-        fields[LIMIT] = -NO_LIMIT
-    return 0, measured if is_sure else np.inf
+    return measured if is_sure else np.inf
 
 
 @compiled
