@@ -80,21 +80,30 @@ def encode(
 
     `spare` has room for twice the vector.
     """
-    (centre, unit, axes), width, largest = frame, len(vector), 0.0
+    for c in range(len(vector)):
+        spare[c] = vector[c] * factor - frame.centre[c]
+    lost = (factor != 1) * 1e-15 / frame.unit  # In a cosine's arithmetic.
+    return _rounded(spare, len(vector), lost, frame, limits, code)
+
+
+@compiled
+def _rounded(
+    spare: ndarray, width: int, lost: float, frame: Frame, limits: tuple[int, float], code: ndarray
+) -> tuple[float, float, float]:
+    """The part that is compiled once for vectors of every dtype."""
+    (_, unit, axes), (most, longest), largest = frame, limits, 0.0
     for c in range(width):
-        spare[c] = vector[c] * factor - centre[c]
         largest = max(largest, abs(spare[c]))
     if not unit / LARGEST < largest < unit * LARGEST:
         for c in range(len(code)):
             code[c] = 0
         return 0.0, 0.0, UNBOUNDED if largest > unit else math.sqrt(width) / LARGEST
-    lost = (factor != 1) * 1e-15 / unit  # In a cosine's arithmetic.
-    most, longest = limits
     if len(axes):
         lost += _project(spare[:width], unit, axes, spare[width:].view(np.float32))
         width, largest, square = len(axes), unit / LARGEST, 0.0
         for c in range(width):
-            largest, square = max(largest, abs(spare[c])), square + (spare[c] / unit) ** 2
+            largest, own = max(largest, abs(spare[c])), spare[c] / unit
+            square += own * own
         largest = max(largest, math.sqrt(square) * unit * most / longest)
     step, inverse, squares, errors = largest / most, most / largest, 0.0, 0.0
     for c in range(width):

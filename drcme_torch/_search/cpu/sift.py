@@ -131,5 +131,5 @@ def _sift(
                     if lengths[j] >= full:
                         shorten(j, 3 * full // 4, top, part)
         for j in range(count):
-            shorten(j, 0, top, part)
+            shorten(j, np.int64(0), top, part)  # A literal would have it all compiled again.
             heap.unload(squares[j], found[j], distances[top + j, part], indices[top + j, part])
