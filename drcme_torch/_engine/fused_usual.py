@@ -13,6 +13,7 @@ from .._inputs.options import Options
 from .._inputs.request import Support
 from .._runtime import arrays
 from .._runtime.arrays import Array, as_array, library_of
+from .._runtime.compiling import kernel_with_nan
 from .._runtime.first_order import refuse_second_derivative
 from .._search import gpu, searched
 from .._search.cpu.packing import METRICS
@@ -72,7 +73,8 @@ def _nearest(
     """Their distances, their keys and their rows. `radii` only save the CPU some work."""
     hidden = _hidden(points, support)
     if type(points) is ndarray:
-        if not math.isfinite((points := points.astype(np.float64)).sum()):
+        given, points = points, np.empty(points.shape)
+        if not _copy_if_finite(given, points):
             return None
         exclusions = Exclusions(**hidden) if hidden else NO_EXCLUSIONS
         exclusions = exclusions if radii is None else exclusions._replace(radii=radii)
@@ -83,6 +85,17 @@ def _nearest(
     else:
         return None
     return distances, slots, slots if support.key_rows is None else hidden["key_tags"][slots]
+
+
+@kernel_with_nan
+def _copy_if_finite(values: ndarray, copy: ndarray) -> bool:
+    """NumPy would take a twentieth of a small call for this."""
+    total = 0.0
+    for row in range(len(values)):
+        for c in range(values.shape[1]):
+            copy[row, c] = values[row, c]
+            total += values[row, c]
+    return math.isfinite(total)
 
 
 def _hidden(points: Array, support: Support) -> dict[str, Array]:
