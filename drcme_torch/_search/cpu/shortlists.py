@@ -11,7 +11,7 @@ from . import heap
 from .codes import UNBOUNDED
 from .packing import inverse_length
 from .scan import Exclusions, allows, square_between
-from .simd import prefetch
+from .simd import LANES, prefetch
 from .simd_codes import LIMIT
 from .simd_lists import LOWER, ROW, UPPER, copy_between, count_within
 
@@ -57,7 +57,7 @@ def settle(query: Query, length: int, wanted: int, most: int, is_short: bool) ->
         return 0, _measure_likeliest_first(query, length, max(wanted, LEAST_WANTED))
     bound, enough = (LOWER, kept_for(wanted)) if is_short else (UPPER, wanted)
     extra = enough // 2 if most else min(wanted, 2)
-    fields[LIMIT] = _reach(entries, bound, length, fields[LIMIT], enough, extra)
+    fields[LIMIT] = _reach(entries[bound], length, fields[LIMIT], enough, extra)
     length = copy_between(entries, entries, length, -NO_LIMIT, fields[LIMIT])
     if length <= most:
         return length, 0
@@ -85,7 +85,7 @@ def _measure_likeliest_first(query: Query, length: int, batch: int) -> float:
     """How many rows it took; infinite unless the first two batches confirm the guessed limit."""
     entries, guess, measured, is_sure = query.entries, query.fields[LIMIT], 0, not length
     while length and (is_sure or measured < 2 * batch):
-        reach = _reach(entries, np.int64(LOWER), length, np.float32(NO_LIMIT), batch, batch // 2)
+        reach = _reach(entries[LOWER], length, np.float32(NO_LIMIT), batch, batch // 2)
         count = copy_between(entries, query.picked, length, -NO_LIMIT, reach)
         _measure(query, query.picked[ROW].view(np.int32), count)
         length = copy_between(entries, entries, length, reach, query.fields[LIMIT])
@@ -94,14 +94,14 @@ def _measure_likeliest_first(query: Query, length: int, batch: int) -> float:
 
 
 @compiled
-def _reach(
-    entries: ndarray, bound: int, length: int, limit: np.float32, wanted: int, extra: int
-) -> np.float32:
-    """The limit, lowered until this bound of about `extra` rows past the wanted is in it."""
+def _reach(bounds: ndarray, length: int, limit: np.float32, wanted: int, extra: int) -> np.float32:
+    """The limit, lowered until the bounds of about `extra` rows past the wanted are in it."""
+    for i in range(length, length + LANES):
+        bounds[i] = 2 * NO_LIMIT
     # Positive floats are ordered as their bits are, and halving the bits' range ignores far rows.
     start = limit if limit < UNBOUNDED / 2 else UNBOUNDED / 2
-    high, bits = np.float32(start).view(np.int32), entries[bound].view(np.int32)
-    usable = count_within(entries, bound, length, np.int32(high).view(np.float32))
+    high, bits = np.float32(start).view(np.int32), bounds.view(np.int32)
+    usable = count_within(bounds, length, np.int32(high).view(np.float32))
     if usable < wanted:
         return limit
     least, most = np.int32(high), np.int32(0)
@@ -110,7 +110,7 @@ def _reach(
     low, high = np.int32(least - 1 if least > 0 else -1), min(high, most)
     while usable > wanted + extra and high - low > 2**12:
         middle = np.int32(low + (high - low) // 2)
-        within = count_within(entries, bound, length, middle.view(np.float32))
+        within = count_within(bounds, length, middle.view(np.float32))
         low, high, usable = (low, middle, within) if within >= wanted else (middle, high, usable)
     return np.int32(high).view(np.float32)
 

@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..._runtime.compiling import HAS_AVX512
-from ..._runtime.llvm import arrays_of, broadcast, call, halves, short_loop
+from ..._runtime.llvm import arrays_of, broadcast, call, entry_at, halves, load, short_loop
 
 LANES, SLOTS = 16, 8  # The float32 and the float64 numbers in a vector.
 # ROWS x VECTORS sums fill three quarters of the vector registers.
@@ -37,6 +37,24 @@ def below(builder: Any, lanes: Any, end: Any) -> Any:
 
 def lanes_set(builder: Any, mask: Any) -> Any:
     return builder.ctpop(builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), INDEX))
+
+
+def count_where(builder: Any, data: Any, size: Any, sign: str, limit: Any, lanes: int) -> Any:
+    """How many of the first `size` values, rounded up to whole vectors, compare so to the limit.
+
+    Each lane keeps its own count, since without AVX-512 a mask is slow to turn into bits.
+    """
+    bits, limits = 512 // lanes, broadcast(builder, limit, lanes)
+    kind = ir.VectorType(ir.IntType(bits), lanes)
+    counts = cgutils.alloca_once_value(builder, kind(None))
+    with short_loop(builder, size, lanes) as first:
+        values = load(builder, entry_at(builder, data, limit.type, first), limits.type)
+        holds = builder.sext(builder.fcmp_ordered(sign, values, limits), kind)
+        builder.store(builder.sub(builder.load(counts), holds), counts)
+    total = call(
+        builder, f"vector.reduce.add.v{lanes}i{bits}", builder.load(counts), result=kind.element
+    )
+    return builder.zext(total, INDEX)
 
 
 def fetch_line(builder: Any, address: Any) -> None:
@@ -187,13 +205,7 @@ def count_below(typing: Any, values: Any, size: Any, limit: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         data = arrays_of(context, builder, signature, arguments, 1)[0].data
-        limit = broadcast(builder, arguments[2], SLOTS)
-        count = cgutils.alloca_once_value(builder, INDEX(0))
-        with short_loop(builder, arguments[1], SLOTS) as slot:
-            place = builder.bitcast(builder.gep(data, [slot]), limit.type.as_pointer())
-            is_below = builder.fcmp_ordered("<", builder.load(place, align=8), limit)
-            builder.store(builder.add(builder.load(count), lanes_set(builder, is_below)), count)
-        return builder.load(count)
+        return count_where(builder, data, arguments[1], "<", arguments[2], SLOTS)
 
     return types.int64(values, types.int64, types.float64), generate
 

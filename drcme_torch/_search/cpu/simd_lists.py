@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from ..._runtime.compiling import HAS_AVX512
 from ..._runtime.llvm import address_of, arrays_of, broadcast, call, each_bit, entry_at, load, store
-from .simd import FLOAT, FLOATS, INDEX, INT, LANES, below, lanes_from, lanes_set
+from .simd import FLOAT, FLOATS, INDEX, INT, LANES, below, count_where, lanes_from
 from .simd_bytes import append
 
 LOWER, UPPER, ROW = range(3)  # The fields of a list.
@@ -83,46 +83,36 @@ def _list_one_by_one(builder: Any, rows: Rows, limit: Any, ends: list[Any], leng
 list_close = _list_by_vectors if HAS_AVX512 else _list_one_by_one
 
 
-def _tally(builder: Any, entries: Any, length: Any, limit: Any, field: Any, step: Any) -> Any:
-    """Sum `step(first, mask, sum so far)` over a list's vectors; the mask is field <= limit."""
-    limit, total = broadcast(builder, limit, LANES), cgutils.alloca_once_value(builder, INDEX(0))
-    with cgutils.for_range_slice(builder, INDEX(0), length, INDEX(LANES)) as (first, _):
-        bounds = load(builder, address_of(builder, entries, field, first), FLOATS)
-        listed = below(builder, lanes_from(builder, first), length)
-        mask = builder.and_(builder.fcmp_ordered("<=", bounds, limit), listed)
-        so_far = builder.load(total)
-        builder.store(builder.add(so_far, step(first, mask, so_far)), total)
-    return builder.load(total)
-
-
 @intrinsic
 def copy_between(typing: Any, entries: Any, into: Any, length: Any, low: Any, limit: Any) -> Any:
     """Copy the candidates whose lower bound is in (low, limit]; their number. Lists can be one."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         entries, into = arrays_of(context, builder, signature, arguments, 2)
-        length, low, limit = arguments[2:]
-
-        def keep(first: Any, mask: Any, kept: Any) -> Any:
+        length, kept = arguments[2], cgutils.alloca_once_value(builder, INDEX(0))
+        low, limit = (broadcast(builder, bound, LANES) for bound in arguments[3:])
+        with cgutils.for_range_slice(builder, INDEX(0), length, INDEX(LANES)) as (first, _):
             values = [
                 load(builder, address_of(builder, entries, f, first), FLOATS) for f in range(3)
             ]
-            above = builder.fcmp_ordered(">", values[LOWER], broadcast(builder, low, LANES))
-            ends = [address_of(builder, into, f, kept) for f in range(3)]
-            return append(builder, ends, values, builder.and_(mask, above))
-
-        return _tally(builder, entries, length, limit, LOWER, keep)
+            mask = below(builder, lanes_from(builder, first), length)
+            for sign, bound in (">", low), ("<=", limit):
+                mask = builder.and_(mask, builder.fcmp_ordered(sign, values[LOWER], bound))
+            ends = [address_of(builder, into, f, builder.load(kept)) for f in range(3)]
+            builder.store(
+                builder.add(builder.load(kept), append(builder, ends, values, mask)), kept
+            )
+        return builder.load(kept)
 
     return types.int64(entries, into, types.int64, types.float32, types.float32), generate
 
 
 @intrinsic
-def count_within(typing: Any, entries: Any, field: Any, length: Any, limit: Any) -> Any:
-    """How many of a list's candidates have this bound within the limit."""
+def count_within(typing: Any, bounds: Any, length: Any, limit: Any) -> Any:
+    """How many of the first `length` bounds, rounded up to whole vectors, are within the limit."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (entries,) = arrays_of(context, builder, signature, arguments, 1)
-        field, length, limit = arguments[1:]
-        return _tally(builder, entries, length, limit, field, lambda *s: lanes_set(builder, s[1]))
+        (bounds,) = arrays_of(context, builder, signature, arguments, 1)
+        return count_where(builder, bounds.data, arguments[1], "<=", arguments[2], LANES)
 
-    return types.int64(entries, types.int64, types.int64, types.float32), generate
+    return types.int64(bounds, types.int64, types.float32), generate
