@@ -5,6 +5,7 @@ falls to a distance that enough rows stay within. Only the rows left at the end 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -96,7 +97,7 @@ def _sift(
         part, top = task % parts, task // parts * block
         count = min(block, len(points) - top)
 
-        def shorten(j: int, most: int, top: int, part: int) -> None:
+        def shorten(j: int, most: Any, top: int, part: int) -> None:
             q = top + j
             query = Query(
                 q, points[q], keys, first, metric, unit, exclusions,
