@@ -90,15 +90,12 @@ def check_enough_rows(request: Request) -> None:
 
 def usable_range(queries: Tensor, support: Support) -> tuple[int, int]:
     """Bounds on how many of one set of rows a query may use, found without a request."""
-    rows, tags = support.targets.shape[0], support.key_tags
-    if support.mask is None and tags is support.ids:  # No two rows have the same.
+    rows, mask, tags = support.targets.shape[0], support.mask, support.key_tags
+    if mask is None and tags is support.ids:  # No two rows have the same.
         return rows - 1, rows
-    mask = (
-        None if support.mask is None else _per_row("mask", support.mask, queries.shape[:-1], rows)
-    )
-    return range_of(
-        _count_usable(rows, mask, None if tags is None else tags[None], support.query_tags)
-    )
+    column = None if mask is None else _per_row("mask", mask, queries.shape[:-1], rows)
+    tags = None if tags is None else tags[None]
+    return range_of(_count_usable(rows, column, tags, support.query_tags))
 
 
 def range_of(counts: int | Tensor) -> tuple[int, int]:
