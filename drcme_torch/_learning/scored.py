@@ -45,9 +45,7 @@ class Scored(NamedTuple):
         return positions.flatten()
 
     def subset(self, rows: Tensor) -> Scored:
-        tags = self.support.query_tags
-        support = replace(self.support, query_tags=None if tags is None else tags[rows])
-        return Scored(self.queries[rows], self.targets[rows], support)
+        return Scored(self.queries[rows], self.targets[rows], self.support.of(rows))
 
 
 def scored_rows(

@@ -4,6 +4,7 @@ Numba alone vectorises them to a fraction of this speed, and a BLAS product woul
 to memory only for the search to read it back.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -37,6 +38,15 @@ def below(builder: Any, lanes: Any, end: Any) -> Any:
 
 def lanes_set(builder: Any, mask: Any) -> Any:
     return builder.ctpop(builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), INDEX))
+
+
+def joined_bits(builder: Any, masks: Iterable[Any]) -> Any:
+    """One integer with a bit for each lane of up to four masks, the first lowest."""
+    bits = INDEX(0)
+    for v, mask in enumerate(masks):
+        lanes = builder.zext(builder.bitcast(mask, ir.IntType(LANES)), INDEX)
+        bits = builder.or_(bits, builder.shl(lanes, INDEX(v * LANES)))
+    return bits
 
 
 def count_where(builder: Any, data: Any, size: Any, sign: str, limit: Any, lanes: int) -> Any:
@@ -92,8 +102,7 @@ def mark_close(
             return call(builder, "fmuladd.v16f32", key, query, total)
 
         def load_vectors(start: Any) -> list[Any]:
-            pointer = builder.bitcast(start, FLOATS.as_pointer())
-            return [builder.load(builder.gep(pointer, [INDEX(v)]), align=4) for v in range(count)]
+            return [load(builder, start, FLOATS, v) for v in range(count)]
 
         def spread(array: Any, offset: Any) -> Any:
             return broadcast(builder, builder.load(builder.gep(array.data, [offset])), LANES)
@@ -112,11 +121,8 @@ def mark_close(
         bounds = load_vectors(limits.data)
         any_bits = INDEX(0)
         for i, row in enumerate(sums):
-            bits = INDEX(0)
-            for v, (bound, total) in enumerate(zip(bounds, row, strict=True)):
-                close = builder.fcmp_unordered("<=", builder.load(total), bound)
-                lanes = builder.zext(builder.bitcast(close, ir.IntType(LANES)), INDEX)
-                bits = builder.or_(bits, builder.shl(lanes, INDEX(v * LANES)))
+            pairs = zip(map(builder.load, row), bounds, strict=True)
+            bits = joined_bits(builder, (builder.fcmp_unordered("<=", *pair) for pair in pairs))
             builder.store(bits, builder.gep(marks.data, [INDEX(i)]))
             any_bits = builder.or_(any_bits, bits)
         return builder.icmp_unsigned("!=", any_bits, INDEX(0))
@@ -163,15 +169,9 @@ def summed_differences(typing: Any, point: Any, key: Any, factor: Any, absolute:
 def _load_where(builder: Any, data: Any, first: Any, mask: Any) -> Any:
     """A vector from this place on, with 0 where the mask forbids to read."""
     kind = ir.VectorType(data.type.pointee, LANES)
-    operands = [
-        builder.bitcast(builder.gep(data, [first]), kind.as_pointer()),
-        INT(4),
-        mask,
-        kind(None),
-    ]
-    name = f"llvm.masked.load.v{LANES}{kind.element.intrinsic_name}.p0"
-    signature = ir.FunctionType(kind, [operand.type for operand in operands])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+    address = builder.bitcast(builder.gep(data, [first]), kind.as_pointer())
+    name = f"masked.load.v{LANES}{kind.element.intrinsic_name}.p0"
+    return call(builder, name, address, INT(4), mask, kind(None), result=kind)
 
 
 @intrinsic

@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from ..._runtime.compiling import HAS_AVX512
 from ..._runtime.llvm import address_of, arrays_of, broadcast, call, each_bit, entry_at, load, store
-from .simd import FLOAT, FLOATS, INDEX, INT, LANES, below, count_where, lanes_from
+from .simd import FLOAT, FLOATS, INDEX, INT, LANES, below, count_where, joined_bits, lanes_from
 from .simd_bytes import append
 
 LOWER, UPPER, ROW = range(3)  # The fields of a list.
@@ -55,15 +55,14 @@ def _list_by_vectors(builder: Any, rows: Rows, limit: Any, ends: list[Any], leng
 
 def _list_one_by_one(builder: Any, rows: Rows, limit: Any, ends: list[Any], length_at: Any) -> None:
     """Compare squares, so that only the few close rows cost a root and a write."""
-    held, bits = cgutils.alloca_once(builder, FLOATS, len(rows.squares)), INDEX(0)
+    held, masks = cgutils.alloca_once(builder, FLOATS, len(rows.squares)), []
     limit = broadcast(builder, builder.fadd(limit, rows.own_error), LANES)
     for v, square in enumerate(rows.squares):
         store(builder, square, held, v)
         reach = builder.fadd(limit, load(builder, rows.errors, FLOATS, v))
         reach = builder.fmul(reach, call(builder, "fabs.v16f32", reach))  # A limit can be negative.
-        close = builder.bitcast(builder.fcmp_ordered("<=", square, reach), ir.IntType(LANES))
-        bits = builder.or_(bits, builder.shl(builder.zext(close, INDEX), INDEX(v * LANES)))
-    bits, before = builder.and_(bits, rows.used), builder.load(length_at)
+        masks.append(builder.fcmp_ordered("<=", square, reach))
+    bits, before = builder.and_(joined_bits(builder, masks), rows.used), builder.load(length_at)
     builder.store(builder.add(before, builder.ctpop(bits)), length_at)
     ends = [entry_at(builder, end, INT, before) for end in ends]
     with builder.if_else(builder.icmp_signed("==", bits, INDEX(-1))) as (every_row, some_rows):
