@@ -299,6 +299,15 @@ def test_short_codes_come_once_they_pay_and_only_where_they_rule_rows_out(monkey
         )
 
 
+def test_a_guessed_limit_that_rounding_leaves_empty_is_given_up():
+    keys = torch.randn(64).repeat(1000, 1)
+    frame = codes.Frame(np.zeros(64), 1.0, np.eye(16, 64, dtype=np.float32))
+    coded, points = codes.Codes(keys, 0, 0, frame), torch.randn(200, 64).double()
+    coded.cover(keys, 1000)
+    measured = sift.sift(points.numpy(), keys.numpy(), 0, 9, scan.NO_EXCLUSIONS, coded)[2]
+    assert np.isinf(measured).all()
+
+
 def test_the_longest_short_codes_do_not_overflow_their_sums():
     keys = torch.randn(600, 256).sign()
     keys[:300] = keys[0] * (1 + torch.rand(300, 1))

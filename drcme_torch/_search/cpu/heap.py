@@ -7,7 +7,7 @@ from numpy import ndarray
 
 from ..._runtime.compiling import compiled, inlined
 from ..._runtime.llvm import rolled
-from .simd import SLOTS, count_below, shift_in
+from .simd import SLOTS, count_less, shift_in
 
 FAR = 2.0**332  # The distance of padding: finite, so that it makes no NaN in a gradient.
 _EMPTY = FAR**2
@@ -33,22 +33,23 @@ def offer(squares: ndarray, rows: ndarray, square: float, row: int) -> None:
 
 
 @compiled
-def offer_all(squares: ndarray, rows: ndarray, new: ndarray, new_rows: ndarray, count: int) -> None:
-    """`offer` each of `count` rows. `new` must have SLOTS entries to spare."""
+def offer_all(
+    squares: ndarray, rows: ndarray, new: ndarray, new_rows: ndarray, count: int, ranks: ndarray
+) -> None:
+    """`offer` each of `count` rows. `new` and the scratch `ranks` need LANES entries to spare."""
     wanted, spare = len(squares) - SLOTS, len(squares) - 1
     if count > 4 * (wanted + SLOTS) or wanted > SHORT_LIST or squares[wanted - 1] < _EMPTY:
         for i in range(count):
-            offer(squares, rows, new[i], np.int64(new_rows[i]))
+            if new[i] < squares[0]:
+                offer(squares, rows, new[i], np.int64(new_rows[i]))
         return
     # In an empty list, a row's place is the number of nearer ones, or the next that ties left free.
-    for i in range(count, count + SLOTS):
-        new[i] = _EMPTY
+    count_less(new, ranks, count)
     for i in range(count):
-        slot = wanted - 1 - count_below(new, count, new[i])
         # A row that is not kept goes to the last spare entry, which saves an unpredictable branch.
-        slot = slot if slot >= 0 else spare
+        slot = np.uintp(wanted - 1 - ranks[i] if ranks[i] < wanted else spare)
         while squares[slot] == new[i] and slot != spare:
-            slot = slot - 1 if slot else spare
+            slot = np.uintp(np.intp(slot) - 1 if slot else spare)
         squares[slot], rows[slot] = new[i], new_rows[i]
     squares[spare] = -1.0
 

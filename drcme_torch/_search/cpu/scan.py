@@ -129,6 +129,11 @@ def _merge(
 
 
 @inlined
+def hides_rows(exclusions: Exclusions) -> bool:
+    return len(exclusions.mask) + len(exclusions.key_tags) > 0
+
+
+@inlined
 def allows(exclusions: Exclusions, q: int, row: int) -> bool:
     mask, key_tags, query_tags, _ = exclusions
     is_allowed = True
@@ -154,11 +159,13 @@ def scattering_stride(count: int) -> int:
 
 
 @inlined
-def square_between(point: ndarray, key: ndarray, factor: float, metric: int) -> float:
+def square_between(
+    point: ndarray, key: ndarray, upcoming: ndarray, factor: float, metric: int
+) -> float:
     if metric == MANHATTAN:
-        distance = summed_differences(point, key, 1.0, True)
+        distance = summed_differences(point, key, upcoming, 1.0, True)
         return distance * distance
-    return summed_differences(point, key, factor, False)
+    return summed_differences(point, key, upcoming, factor, False)
 
 
 @kernel
@@ -243,7 +250,8 @@ def _is_due(point: ndarray, home: int, worst: float, cells: Cells, visit: int) -
     if cell < 0 or cell == home or not len(cells.radii):
         return visit == home
     reach = (math.sqrt(worst) + cells.radii[cell]) * (1 + 1e-9)
-    return summed_differences(point, cells.centres[cell], 1.0, False) <= reach * reach
+    centre = cells.centres[cell]
+    return summed_differences(point, centre, centre, 1.0, False) <= reach * reach
 
 
 @compiled
@@ -266,8 +274,8 @@ def _offer_every_row(
         point, worst = points[q], squares[0]
         for i in range(height):
             key = keys[np.uintp(rows[0, i])]  # Unsigned, it needs no check for a negative index.
-            prefetch(keys[np.uintp(rows[1, i])])
-            square = square_between(point, key, inverse_length(key, metric), metric)
+            upcoming = keys[np.uintp(rows[1, i])]
+            square = square_between(point, key, upcoming, inverse_length(key, metric), metric)
             if square < worst and allows(exclusions, q, rows[0, i]):
                 heap.offer(squares, found, square, rows[0, i])
                 worst = squares[0]
@@ -312,7 +320,8 @@ def _offer_close_rows(
                     j = active[lane]
                     if not allows(exclusions, queries[j], row):
                         continue
-                    square = square_between(points[queries[j]], keys[row], factors[i], metric)
+                    key = keys[row]
+                    square = square_between(points[queries[j]], key, key, factors[i], metric)
                     heap.offer(squares[j], found[j], square, row)
                     cutoffs[j] = min(cutoffs[j], squares[j, cutoff_slot])
                     limits[lane] = limit_for(cutoffs[j], scale, query_norms[lane], metric)

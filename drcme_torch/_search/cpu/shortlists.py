@@ -10,34 +10,38 @@ from ..._runtime.compiling import compiled, inlined, inlined_formula
 from . import heap
 from .codes import UNBOUNDED
 from .packing import inverse_length
-from .scan import Exclusions, allows, square_between
+from .scan import Exclusions, allows, hides_rows, square_between
 from .simd import LANES, prefetch
 from .simd_codes import LIMIT
 from .simd_lists import LOWER, ROW, UPPER, copy_between, count_within
 
-AHEAD = 2  # Rows that are fetched before they are measured.
-CACHED_BYTES = 2**19  # So few keys need no fetching ahead.
+AHEAD = 5  # Rows that are fetched before they are measured.
 NO_LIMIT = 10 * UNBOUNDED
 # Short codes keep this many rows for each that is wanted, and take it that so many are wanted.
 GUESSED, LEAST_WANTED = 12, 32
 
 
-class Query(NamedTuple):
-    """A query, what it searches, and what it has found so far."""
+class Block(NamedTuple):
+    """The queries that share one pass over the codes, what they search, and what they found."""
 
-    number: int
-    point: ndarray
+    top: int  # The number of the first query.
+    size: int
+    points: ndarray
     keys: ndarray
     first: int  # The place of the first key among the codes.
     metric: int
     unit: float
     exclusions: Exclusions
+    wanted: int
+    is_short: bool
+    measured: ndarray  # This and the next six have an entry for each query.
+    codes: ndarray
     fields: ndarray
-    entries: ndarray
+    lengths: ndarray
     squares: ndarray
     found: ndarray
-    picked: ndarray  # This and the next are scratch, each as long as the list can be.
-    exact: ndarray
+    lists: ndarray  # One more, at the end, is spare.
+    spare: ndarray  # Twice as long as a list, and as a key.
 
 
 @inlined_formula
@@ -46,55 +50,61 @@ def kept_for(wanted: int) -> int:
 
 
 @compiled
-def settle(query: Query, length: int, wanted: int, most: int, is_short: bool) -> tuple[int, float]:
-    """Shorten the list to `most` rows. Its new length, and how many rows that measured.
+def shorten(block: Block, j: int, most: int) -> None:
+    """Leave at most so many rows in the list of query j.
 
     The upper bounds of short codes do not hold, so the limit that they set is a guess. A query
-    that they give up has an infinite count.
+    that they give up counts as having measured infinitely many rows.
     """
-    entries, fields, length = query.entries, query.fields, _without_hidden(query, length)
-    if is_short and not most:
-        return 0, _measure_likeliest_first(query, length, max(wanted, LEAST_WANTED))
-    bound, enough = (LOWER, kept_for(wanted)) if is_short else (UPPER, wanted)
+    entries, fields, wanted = block.lists[j], block.fields[j], block.wanted
+    length, block.lengths[j] = _without_hidden(block, j), 0
+    if block.is_short and not most:
+        _measure_likeliest_first(block, j, length)
+        return
+    bound, enough = (LOWER, kept_for(wanted)) if block.is_short else (UPPER, wanted)
     extra = enough // 2 if most else min(wanted, 2)
-    fields[LIMIT] = _reach(entries[bound], length, fields[LIMIT], enough, extra)
+    fields[LIMIT] = reach_of(entries[bound], length, fields[LIMIT], enough, extra)
     length = copy_between(entries, entries, length, -NO_LIMIT, fields[LIMIT])
     if length <= most:
-        return length, 0
-    if is_short:  # They cannot tell these rows apart, and from here on list none.
-        fields[LIMIT] = -NO_LIMIT
-        return 0, np.inf
-    _measure(query, entries[ROW].view(np.int32), length)
-    return 0, length
+        block.lengths[j] = length
+    elif block.is_short:  # They cannot tell these rows apart, and from here on list none.
+        fields[LIMIT], block.measured[j] = -NO_LIMIT, np.inf
+    else:
+        _measure(block, j, entries[ROW].view(np.int32), length)
 
 
 @inlined
-def _without_hidden(query: Query, length: int) -> int:
-    if not (len(query.exclusions.mask) or len(query.exclusions.key_tags)):
-        return length
-    entries, rows, count = query.entries, query.entries[ROW].view(np.int32), 0
-    for i in range(length):  # With no branch, which a mask would make hard to predict.
+def _without_hidden(block: Block, j: int) -> int:
+    if not hides_rows(block.exclusions):
+        return block.lengths[j]
+    entries, rows, count = block.lists[j], block.lists[j, ROW].view(np.int32), 0
+    for i in range(block.lengths[j]):  # With no branch, which a mask would make hard to predict.
         entries[LOWER, count], entries[UPPER, count] = entries[LOWER, i], entries[UPPER, i]
         rows[count] = row = rows[i]
-        count += allows(query.exclusions, query.number, row - query.first)
+        count += allows(block.exclusions, block.top + j, row - block.first)
     return count
 
 
 @compiled
-def _measure_likeliest_first(query: Query, length: int, batch: int) -> float:
-    """How many rows it took; infinite unless the first two batches confirm the guessed limit."""
-    entries, guess, measured, is_sure = query.entries, query.fields[LIMIT], 0, not length
-    while length and (is_sure or measured < 2 * batch):
-        reach = _reach(entries[LOWER], length, np.float32(NO_LIMIT), batch, batch // 2)
-        count = copy_between(entries, query.picked, length, -NO_LIMIT, reach)
-        _measure(query, query.picked[ROW].view(np.int32), count)
-        length = copy_between(entries, entries, length, reach, query.fields[LIMIT])
-        measured, is_sure = measured + count, limit_of(query.squares, query.unit) <= guess
-    return measured if is_sure else np.inf
+def _measure_likeliest_first(block: Block, j: int, length: int) -> None:
+    """The query is given up unless two batches of rows confirm its guessed limit."""
+    entries, picked, batch = block.lists[j], block.lists[-1], max(block.wanted, LEAST_WANTED)
+    guess = block.fields[j, LIMIT]
+    is_sure = limit_of(block.squares[j], block.unit) <= guess
+    while length and (is_sure or block.measured[j] < 2 * batch):
+        reach = reach_of(entries[LOWER], length, np.float32(NO_LIMIT), batch, batch // 2)
+        count = copy_between(entries, picked, length, -NO_LIMIT, reach)
+        _measure(block, j, picked[ROW].view(np.int32), count)
+        length = copy_between(entries, entries, length, reach, block.fields[j, LIMIT])
+        is_sure = limit_of(block.squares[j], block.unit) <= guess
+    if not is_sure:
+        block.measured[j] = np.inf
 
 
 @compiled
-def _reach(bounds: ndarray, length: int, limit: np.float32, wanted: int, extra: int) -> np.float32:
+def reach_of(
+    bounds: ndarray, length: int, limit: np.float32, wanted: int, extra: int
+) -> np.float32:
     """The limit, lowered until the bounds of about `extra` rows past the wanted are in it."""
     for i in range(length, length + LANES):
         bounds[i] = 2 * NO_LIMIT
@@ -116,20 +126,20 @@ def _reach(bounds: ndarray, length: int, limit: np.float32, wanted: int, extra: 
 
 
 @compiled
-def _measure(query: Query, rows: ndarray, count: int) -> None:
+def _measure(block: Block, j: int, rows: ndarray, count: int) -> None:
     """Offer these rows to the query's heap, at their exact distances."""
-    keys, point, metric, exact = query.keys, query.point, query.metric, query.exact
+    keys, point, metric, exact = block.keys, block.points[block.top + j], block.metric, block.spare
     for i in range(count):
-        rows[i] -= query.first
-    is_cached = keys.nbytes < CACHED_BYTES
-    for i in range(-AHEAD, count):
-        if not is_cached and i + AHEAD < count:
-            prefetch(keys[rows[i + AHEAD]])
-        if i >= 0:
-            key = keys[rows[i]]
-            exact[i] = square_between(point, key, inverse_length(key, metric), metric)
-    heap.offer_all(query.squares, query.found, exact, rows, count)
-    query.fields[LIMIT] = min(query.fields[LIMIT], limit_of(query.squares, query.unit))
+        rows[i] -= block.first
+    for i in range(min(count, AHEAD)):
+        prefetch(keys[rows[i]])
+    for i in range(count):
+        key, upcoming = keys[np.uintp(rows[i])], keys[np.uintp(rows[min(i + AHEAD, count - 1)])]
+        exact[i] = square_between(point, key, upcoming, inverse_length(key, metric), metric)
+    ranks = exact[len(exact) // 2 :].view(np.int64)
+    heap.offer_all(block.squares[j], block.found[j], exact, rows, count, ranks)
+    block.fields[j, LIMIT] = min(block.fields[j, LIMIT], limit_of(block.squares[j], block.unit))
+    block.measured[j] += count
 
 
 @inlined

@@ -1,7 +1,8 @@
 """Exact search on the CPU that reads the keys' 8-bit codes, and few of the keys themselves.
 
-Each query lists the rows whose lower bound is within its limit. When the list fills, the limit
-falls to a distance that enough rows stay within. Only the rows left at the end are measured.
+Each query lists the rows whose lower bound is within its limit, a distance that enough rows stay
+within. The first tiles set it, and it falls whenever the list fills. Only the rows left at the end
+are measured.
 """
 
 import math
@@ -11,18 +12,20 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..._runtime.compiling import HAS_AVX2, kernel
+from ..._runtime.compiling import HAS_AVX2, compiled, kernel
 from ..._runtime.kernels import launch
 from . import heap
 from .codes import Codes, Frame, encode
+from .listing import OVERFLOW, Held, list_close, set_first_limits
 from .scan import Exclusions, merged, radius_of, scattering_stride
-from .shortlists import Query, kept_for, limit_of, settle
-from .simd import LANES, SLOTS
+from .shortlists import Block, kept_for, limit_of, shorten
+from .simd import SLOTS
 from .simd_bytes import QUERY_RANGE
-from .simd_codes import ERROR, LIMIT, OFFSET, SCALE, SQUARE, TILE, shortlist
+from .simd_codes import ERROR, LIMIT, OFFSET, SCALE, SQUARE, TILE, find_squares
 
 BLOCK, SHORT_BLOCK = 64, 16  # Queries that share one pass over the codes,
 TOGETHER = 4 if HAS_AVX2 else 1  # and one load of them, as far as the registers allow.
+HELD = 2**17  # Squares that a thread holds, of the first rows, to set the first limits by.
 STRETCH = 2**15  # Bytes of codes that are read in order, which lets the processor fetch ahead.
 
 
@@ -41,20 +44,25 @@ def sift(
     are_few = queries <= (1 if is_short else 4) * threads
     parts = threads if are_few and len(keys) * codes.width > 2**21 else 1
     most, room = (SHORT_BLOCK, 3 * kept_for(wanted)) if is_short else (BLOCK, 8 * wanted)
-    block = min(most, TOGETHER * math.ceil(queries * parts / threads / TOGETHER), queries)
+    block = min(most, math.ceil(queries * parts / threads))
     distances = np.empty((queries, parts, wanted))
     indices, measured = np.empty(distances.shape, np.int64), np.zeros((queries, parts))
-    room = max(room, 4 * TILE) + TILE + LANES
+    room = max(room, 4 * TILE) + OVERFLOW
+    # Odd, or every query's squares would fall in the same sets of the cache.
+    slots = min(HELD // most, len(keys) + TILE) // TILE | 1
 
     def scratch() -> tuple[ndarray, ...]:
         return (
             np.zeros((block, codes.width), np.int8),
             np.empty((block, 5), np.float32),
-            np.empty((block + 1, 3, room), np.float32),
             np.empty(block, np.int64),
             np.empty((block, wanted + SLOTS)),
             np.empty((block, wanted + SLOTS), np.int64),
-            np.empty(max(room, 2 * keys.shape[1])),
+            np.empty((block + 1, 3, room), np.float32),
+            np.empty(2 * max(room, keys.shape[1])),
+            np.empty((block, slots, TILE), np.float32),
+            np.empty(slots, np.int64),
+            np.empty(block, np.int64),
         )
 
     inputs = points, keys, first, codes.metric, *exclusions, *codes.frame
@@ -86,51 +94,49 @@ def _sift(
     space: tuple[ndarray, ...],
 ) -> None:
     exclusions, frame = Exclusions(mask, key_tags, query_tags, radii), Frame(centre, unit, axes)
-    own_codes, own, lists, lengths, squares, found, spare = space
-    (parts, wanted), block = distances.shape[1:], len(own)
-    full, is_short = lists.shape[2] - TILE - LANES, len(axes) > 0
-    end, run = first + len(keys), max(1, STRETCH // codes[0].size)
-    lowest, past = first // TILE, (end + TILE - 1) // TILE
+    (parts, wanted), is_short = distances.shape[1:], len(axes) > 0
+    own_codes, own, _, squares, found = space[:5]
+    held, slots = Held(fields, *space[7:]), space[7].shape[1]
+    lowest, past = first // TILE, (first + len(keys) + TILE - 1) // TILE
+    run = max(1, STRETCH // codes[0].size)
     stretches = (past - lowest + run - 1) // run
     stride = scattering_stride(stretches)
     for task in range(start, stop):
-        part, top = task % parts, task // parts * block
-        count = min(block, len(points) - top)
-
-        def shorten(j: int, most: Any, top: int, part: int) -> None:
-            q = top + j
-            query = Query(
-                q, points[q], keys, first, metric, unit, exclusions,
-                own[j], lists[j], squares[j], found[j], lists[block], spare,
-            )  # fmt: skip
-            lengths[j], spent = settle(query, lengths[j], wanted, most, is_short)
-            measured[q, part] += spent
-
-        for j in range(count):
-            scale, square, error = encode(
-                points[top + j], 1.0, frame, QUERY_RANGE, own_codes[j], spare
-            )
-            total = 0
-            for byte in own_codes[j]:
-                total += byte
-            own[j, SCALE], own[j, SQUARE], own[j, ERROR] = -2 * scale, square, error
-            heap.clear(squares[j], found[j], radius_of(exclusions, top + j))
-            own[j, OFFSET], own[j, LIMIT], lengths[j] = 128 * total, limit_of(squares[j], unit), 0
+        part, top = task % parts, task // parts * len(own)
+        count, seen = min(len(own), len(points) - top), 0
+        search: Any = top, count, points, keys, first, metric, unit, exclusions
+        block = Block(*(search + (wanted, is_short, measured[top:, part]) + space[:7]))
+        _begin(block, frame)
         for visit in range(part, stretches, parts):
             begin = lowest + visit * stride % stretches * run
             following = lowest + (visit + parts) * stride % stretches * run
-            for tile in range(begin, min(begin + run, past)):
-                upcoming = tile + 1 if tile + 1 < begin + run else following
-                grouped = count - count % TOGETHER
+            last, grouped = min(begin + run, past) - 1, count - count % TOGETHER
+            for tile in range(begin, last + 1):
+                upcoming, slot = tile + 1 if tile < last else following, seen * (seen < slots)
                 for j in range(0, grouped, TOGETHER):
-                    place = tile, upcoming, j, first, end, is_short
-                    shortlist(codes, fields, own_codes, own, lists, lengths, place, TOGETHER)
+                    place = tile, upcoming, j, slot, is_short
+                    find_squares(codes, fields, own_codes, own, held.squares, place, TOGETHER)
                 for j in range(grouped, count):
-                    place = tile, upcoming, j, first, end, is_short
-                    shortlist(codes, fields, own_codes, own, lists, lengths, place, 1)
-                for j in range(count):
-                    if lengths[j] >= full:
-                        shorten(j, 3 * full // 4, top, part)
+                    place = tile, upcoming, j, slot, is_short
+                    find_squares(codes, fields, own_codes, own, held.squares, place, 1)
+                held.tiles[slot], seen = tile, seen + 1
+                if seen >= slots or (tile == last and visit + parts >= stretches):
+                    if seen <= slots:
+                        set_first_limits(block, held, seen, seen * parts / (past - lowest))
+                    list_close(block, held, slot + 1)
         for j in range(count):
-            shorten(j, np.int64(0), top, part)  # A literal would have it all compiled again.
+            shorten(block, j, np.int64(0))  # A literal would have it all compiled again.
             heap.unload(squares[j], found[j], distances[top + j, part], indices[top + j, part])
+
+
+@compiled
+def _begin(block: Block, frame: Frame) -> None:
+    """Encode the queries, and empty their lists and heaps."""
+    for j in range(block.size):
+        q, code, own, total = block.top + j, block.codes[j], block.fields[j], 0
+        scale, square, error = encode(block.points[q], 1.0, frame, QUERY_RANGE, code, block.spare)
+        for byte in code:
+            total += byte
+        heap.clear(block.squares[j], block.found[j], radius_of(block.exclusions, q))
+        own[SCALE], own[SQUARE], own[ERROR], own[OFFSET] = -2 * scale, square, error, 128 * total
+        own[LIMIT], block.lengths[j] = limit_of(block.squares[j], block.unit), 0

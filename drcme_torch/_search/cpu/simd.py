@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..._runtime.compiling import HAS_AVX512
-from ..._runtime.llvm import arrays_of, broadcast, call, entry_at, halves, load, short_loop
+from ..._runtime.llvm import arrays_of, broadcast, call, entry_at, halves, load, short_loop, store
 
 LANES, SLOTS = 16, 8  # The float32 and the float64 numbers in a vector.
 # ROWS x VECTORS sums fill three quarters of the vector registers.
@@ -49,26 +49,9 @@ def joined_bits(builder: Any, masks: Iterable[Any]) -> Any:
     return bits
 
 
-def count_where(builder: Any, data: Any, size: Any, sign: str, limit: Any, lanes: int) -> Any:
-    """How many of the first `size` values, rounded up to whole vectors, compare so to the limit.
-
-    Each lane keeps its own count, since without AVX-512 a mask is slow to turn into bits.
-    """
-    bits, limits = 512 // lanes, broadcast(builder, limit, lanes)
-    kind = ir.VectorType(ir.IntType(bits), lanes)
-    counts = cgutils.alloca_once_value(builder, kind(None))
-    with short_loop(builder, size, lanes) as first:
-        values = load(builder, entry_at(builder, data, limit.type, first), limits.type)
-        holds = builder.sext(builder.fcmp_ordered(sign, values, limits), kind)
-        builder.store(builder.sub(builder.load(counts), holds), counts)
-    total = call(
-        builder, f"vector.reduce.add.v{lanes}i{bits}", builder.load(counts), result=kind.element
-    )
-    return builder.zext(total, INDEX)
-
-
 def fetch_line(builder: Any, address: Any) -> None:
     """Start to bring it into the cache. It need not exist."""
+    address = builder.bitcast(address, cgutils.voidptr_t)
     call(builder, "prefetch.p0", address, INT(0), INT(2), INT(1), result=ir.VoidType())
 
 
@@ -131,19 +114,26 @@ def mark_close(
 
 
 @intrinsic(prefer_literal=True)
-def summed_differences(typing: Any, point: Any, key: Any, factor: Any, absolute: Any) -> Any:
-    """The float64 sum of (point - key * factor)^2, or of their sizes, in one fixed order."""
+def summed_differences(
+    typing: Any, point: Any, key: Any, upcoming: Any, factor: Any, absolute: Any
+) -> Any:
+    """The float64 sum of (point - key * factor)^2, or of their sizes, in one fixed order.
+
+    The `upcoming` key is fetched line by line meanwhile, where a burst would stall.
+    """
     if not isinstance(absolute, types.Literal):
         return None
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        arrays = arrays_of(context, builder, signature, arguments, 2)
+        *arrays, ahead = arrays_of(context, builder, signature, arguments, 3)
         width, wide = arrays[1].nitems, ir.VectorType(ir.DoubleType(), LANES)
-        factor = broadcast(builder, builder.fneg(arguments[2]), LANES)
+        factor = broadcast(builder, builder.fneg(arguments[3]), LANES)
         sums = cgutils.alloca_once_value(builder, wide(None))
         builder.store(wide(None), sums)
 
         def add(first: Any, mask: Any) -> None:
+            for step in range(0, LANES, 8 * CACHE_LINE // key.dtype.bitwidth):
+                fetch_line(builder, builder.gep(ahead.data, [builder.add(first, INDEX(step))]))
             own, other = (_load_where(builder, array.data, first, mask) for array in arrays)
             other = other if other.type == wide else builder.fpext(other, wide)
             gaps, total = call(builder, "fmuladd.v16f64", other, factor, own), builder.load(sums)
@@ -163,7 +153,7 @@ def summed_differences(typing: Any, point: Any, key: Any, factor: Any, absolute:
             total = builder.fadd(*halves(builder, total), flags=("nsz",))
         return builder.extract_element(total, INT(0))
 
-    return types.float64(point, key, types.float64, absolute), generate
+    return types.float64(point, key, upcoming, types.float64, absolute), generate
 
 
 def _load_where(builder: Any, data: Any, first: Any, mask: Any) -> Any:
@@ -200,14 +190,23 @@ def shift_in(typing: Any, squares: Any, rows: Any, size: Any, square: Any, row: 
 
 
 @intrinsic
-def count_below(typing: Any, values: Any, size: Any, limit: Any) -> Any:
-    """How many of the first `size` float64 values, rounded up to whole vectors, are below."""
+def count_less(typing: Any, values: Any, counts: Any, size: Any) -> Any:
+    """For each of `size` float64 values, how many of them are less. LANES entries must be spare."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = arrays_of(context, builder, signature, arguments, 1)[0].data
-        return count_where(builder, data, arguments[1], "<", arguments[2], SLOTS)
+        values, results = (a.data for a in arrays_of(context, builder, signature, arguments, 2))
+        number, size = ir.DoubleType(), arguments[2]
+        numbers, integers = ir.VectorType(number, LANES), ir.VectorType(INDEX, LANES)
+        with short_loop(builder, size, LANES) as first:
+            own = load(builder, entry_at(builder, values, number, first), numbers)
+            counts = cgutils.alloca_once_value(builder, integers(None))
+            with short_loop(builder, size, 1) as place:
+                other = broadcast(builder, load(builder, values, number, place), LANES)
+                is_less = builder.sext(builder.fcmp_ordered("<", other, own), integers)
+                builder.store(builder.sub(builder.load(counts), is_less), counts)
+            store(builder, builder.load(counts), entry_at(builder, results, INDEX, first))
 
-    return types.int64(values, types.int64, types.float64), generate
+    return types.void(values, counts, types.int64), generate
 
 
 @intrinsic

@@ -8,10 +8,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..._runtime.compiling import HAS_AVX512
-from ..._runtime.llvm import address_of, arrays_of, broadcast, call, load
+from ..._runtime.llvm import address_of, arrays_of, broadcast, call, load, store
 from .simd import CACHE_LINE, FLOAT, FLOATS, INDEX, INT, INTS, LANES, fetch_line
 from .simd_bytes import SUMS_IN_16_BITS, add_products
-from .simd_lists import Rows, list_close
 
 VECTORS = 4
 TILE = LANES * VECTORS  # The rows whose codes are interleaved,
@@ -20,30 +19,29 @@ SCALE, SQUARE, ERROR, OFFSET, LIMIT = range(5)  # The fields of a coded vector.
 
 
 @intrinsic(prefer_literal=True)
-def shortlist(
+def find_squares(
     typing: Any,
     codes: Any,
     fields: Any,
     query_codes: Any,
     query_fields: Any,
-    lists: Any,
-    lengths: Any,
+    held: Any,
     place: Any,
     count: Any,
 ) -> Any:
-    """Bound the distances from `count` queries to a tile's rows, and list those within the limit.
+    """Store in `held[query, slot]` the squares between `count` coded queries and a tile's rows.
 
-    `place` is the tile, one to fetch meanwhile, the first query, the range of the rows in use, and
-    whether the codes are short.
+    `place` is the tile, one to fetch meanwhile, the first query, the slot, and whether the codes
+    are short.
     """
     if not isinstance(count, types.Literal):
         return None
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        codes, fields, query_codes, query_fields, lists, lengths = arrays_of(
-            context, builder, signature, arguments, 6
+        codes, fields, query_codes, query_fields, held = arrays_of(
+            context, builder, signature, arguments, 5
         )
-        tile, upcoming, first, start, stop, is_short = cgutils.unpack_tuple(builder, arguments[6])
+        tile, upcoming, first, slot, is_short = cgutils.unpack_tuple(builder, arguments[5])
         queries = [builder.add(first, INDEX(j)) for j in range(count.literal_value)]
         owns = [
             [load(builder, address_of(builder, query_fields, query, f), FLOAT) for f in range(5)]
@@ -60,22 +58,13 @@ def shortlist(
         else:
             _multiply(builder, *operands, False)
 
-        top = builder.mul(tile, INDEX(TILE))
-        used = builder.xor(_bits_below(builder, top, stop), _bits_below(builder, top, start))
         key_fields = [address_of(builder, fields, tile, field) for field in range(3)]
         for query, own, totals in zip(queries, owns, sums, strict=True):
-            squares = [
-                _squares(builder, builder.load(total), own, key_fields, INDEX(v))
-                for v, total in enumerate(totals)
-            ]
-            ends = [address_of(builder, lists, query, field) for field in range(3)]
-            length = builder.gep(lengths.data, [query])
-            rows = Rows(squares, own[ERROR], key_fields[ERROR], top, used)
-            list_close(builder, rows, own[LIMIT], ends, length)
+            for v, total in enumerate(totals):
+                squares = _squares(builder, builder.load(total), own, key_fields, INDEX(v))
+                store(builder, squares, address_of(builder, held, query, slot), v)
 
-    return types.void(
-        codes, fields, query_codes, query_fields, lists, lengths, place, count
-    ), generate
+    return types.void(codes, fields, query_codes, query_fields, held, place, count), generate
 
 
 def _multiply(
@@ -112,13 +101,6 @@ def _multiply(
     for total in itertools.chain(*sums) if narrow else ():
         both = builder.load(total)
         builder.store(builder.ashr(builder.add(both, builder.shl(both, INTS(16))), INTS(16)), total)
-
-
-def _bits_below(builder: Any, top: Any, end: Any) -> Any:
-    """A bit for each row of the tile at `top` that comes before `end`."""
-    count = call(builder, "smax.i64", builder.sub(end, top), INDEX(0))
-    some = builder.not_(builder.shl(INDEX(-1), count))
-    return builder.select(builder.icmp_signed("<", count, INDEX(TILE)), some, INDEX(-1))
 
 
 def _squares(builder: Any, total: Any, own: list[Any], key_fields: list[Any], vector: Any) -> Any:

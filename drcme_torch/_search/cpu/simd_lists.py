@@ -1,85 +1,81 @@
 """The inner loops that write and read a query's list of candidates."""
 
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..._runtime.compiling import HAS_AVX512
-from ..._runtime.llvm import address_of, arrays_of, broadcast, call, each_bit, entry_at, load, store
-from .simd import FLOAT, FLOATS, INDEX, INT, LANES, below, count_where, joined_bits, lanes_from
+from ..._runtime.llvm import (
+    address_of,
+    arrays_of,
+    broadcast,
+    call,
+    entry_at,
+    load,
+    short_loop,
+    store,
+)
+from .simd import FLOAT, FLOATS, INDEX, INT, INTS, LANES, below, joined_bits, lanes_from
 from .simd_bytes import append
+from .simd_codes import ERROR, TILE, VECTORS
 
 LOWER, UPPER, ROW = range(3)  # The fields of a list.
 
 
-class Rows(NamedTuple):
-    """A tile's rows as one query sees them."""
+@intrinsic
+def close_rows(typing: Any, squares: Any, errors: Any, limit: Any) -> Any:
+    """A bit for each row of a tile whose distance, less its error, is within the limit."""
 
-    squares: list[Any]  # Vectors of squared distances between rounded vectors.
-    own_error: Any
-    errors: Any  # The address of the rows' own.
-    top: Any  # The first row.
-    used: Any  # A bit for each row that is in use.
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        squares, errors = arrays_of(context, builder, signature, arguments, 2)
+        limit, masks = broadcast(builder, arguments[2], LANES), []
+        for v in range(VECTORS):
+            reach = builder.fadd(limit, load(builder, errors.data, FLOATS, v))
+            reach = builder.fmul(reach, call(builder, "fabs.v16f32", reach))  # It can be negative.
+            masks.append(builder.fcmp_ordered("<=", load(builder, squares.data, FLOATS, v), reach))
+        return joined_bits(builder, masks)
 
-    def entries(self, builder: Any, v: int) -> tuple[Any, Any, Any]:
-        """The fields of a list for one of the vectors."""
-        own, others = (
-            broadcast(builder, self.own_error, LANES),
-            load(builder, self.errors, FLOATS, v),
-        )
-        rows = lanes_from(builder, builder.add(self.top, INDEX(v * LANES)))
-        return *_bounds(builder, self.squares[v], builder.fadd(own, others)), rows
+    return types.int64(squares, errors, types.float32), generate
 
 
-def _bounds(builder: Any, square: Any, slack: Any) -> tuple[Any, Any]:
-    kind = "v16f32" if square.type == FLOATS else "f32"
-    distance = call(builder, f"sqrt.{kind}", call(builder, f"fabs.{kind}", square))
-    return builder.fsub(distance, slack), builder.fadd(distance, slack)
+@intrinsic
+def nearest_in_lanes(
+    typing: Any, held: Any, tiles: Any, fields: Any, squares: Any, errors: Any, slots: Any
+) -> Any:
+    """For each lane of a tile, its least square in a range of slots, and that row's error.
 
+    They go where the first of those slots would lie in `squares` and `errors`.
+    """
 
-def _list_by_vectors(builder: Any, rows: Rows, limit: Any, ends: list[Any], length_at: Any) -> None:
-    """Without a branch, for a processor that packs chosen lanes in one instruction."""
-    limit, length = broadcast(builder, limit, LANES), builder.load(length_at)
-    for v in range(len(rows.squares)):
-        values = rows.entries(builder, v)
-        close = builder.fcmp_ordered("<=", values[LOWER], limit)
-        used = builder.trunc(builder.lshr(rows.used, INDEX(v * LANES)), ir.IntType(LANES))
-        mask = builder.and_(close, builder.bitcast(used, close.type))
-        places = [entry_at(builder, end, INT, length) for end in ends]
-        length = builder.add(length, append(builder, places, values, mask))
-    builder.store(length, length_at)
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        held, tiles, fields, *results = arrays_of(context, builder, signature, arguments, 5)
+        bounds = cgutils.unpack_tuple(builder, arguments[5])
+        start = builder.mul(bounds[0], INDEX(TILE))
+        for some in (range(v, v + 2) for v in range(0, VECTORS, 2)):
+            least = {
+                v: [cgutils.alloca_once_value(builder, FLOATS(x)) for x in (math.inf, 0.0)]
+                for v in some
+            }
+            with cgutils.for_range_slice(builder, *bounds) as (slot, _):
+                tile = load(builder, tiles.data, INDEX, slot)
+                own = address_of(builder, held, slot), address_of(builder, fields, tile, ERROR)
+                for v, kept in least.items():
+                    new = [load(builder, address, FLOATS, v) for address in own]
+                    is_less = builder.fcmp_ordered("<", new[0], builder.load(kept[0]))
+                    for value, old in zip(new, kept, strict=True):
+                        builder.store(builder.select(is_less, value, builder.load(old)), old)
+            for v, kept in least.items():
+                for value, result in zip(kept, results, strict=True):
+                    store(
+                        builder,
+                        builder.load(value),
+                        entry_at(builder, result.data, FLOAT, start),
+                        v,
+                    )
 
-
-def _list_one_by_one(builder: Any, rows: Rows, limit: Any, ends: list[Any], length_at: Any) -> None:
-    """Compare squares, so that only the few close rows cost a root and a write."""
-    held, masks = cgutils.alloca_once(builder, FLOATS, len(rows.squares)), []
-    limit = broadcast(builder, builder.fadd(limit, rows.own_error), LANES)
-    for v, square in enumerate(rows.squares):
-        store(builder, square, held, v)
-        reach = builder.fadd(limit, load(builder, rows.errors, FLOATS, v))
-        reach = builder.fmul(reach, call(builder, "fabs.v16f32", reach))  # A limit can be negative.
-        masks.append(builder.fcmp_ordered("<=", square, reach))
-    bits, before = builder.and_(joined_bits(builder, masks), rows.used), builder.load(length_at)
-    builder.store(builder.add(before, builder.ctpop(bits)), length_at)
-    ends = [entry_at(builder, end, INT, before) for end in ends]
-    with builder.if_else(builder.icmp_signed("==", bits, INDEX(-1))) as (every_row, some_rows):
-        with every_row:  # As before the first limit.
-            for v in range(len(rows.squares)):
-                for end, value in zip(ends, rows.entries(builder, v), strict=True):
-                    store(builder, value, end, v)
-        with some_rows, each_bit(builder, bits) as (turn, lane):
-            slack = builder.fadd(rows.own_error, load(builder, rows.errors, FLOAT, lane))
-            row = builder.trunc(builder.add(rows.top, lane), INT)
-            values = *_bounds(builder, load(builder, held, FLOAT, lane), slack), row
-            for end, value in zip(ends, values, strict=True):
-                store(builder, value, end, turn)
-
-
-# Append the rows whose lower bound is within the limit.
-list_close = _list_by_vectors if HAS_AVX512 else _list_one_by_one
+    return types.void(held, tiles, fields, squares, errors, slots), generate
 
 
 @intrinsic
@@ -112,6 +108,14 @@ def count_within(typing: Any, bounds: Any, length: Any, limit: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         (bounds,) = arrays_of(context, builder, signature, arguments, 1)
-        return count_where(builder, bounds.data, arguments[1], "<=", arguments[2], LANES)
+        limits = broadcast(builder, arguments[2], LANES)
+        # Each lane keeps its own count, since without AVX-512 a mask is slow to turn into bits.
+        counts = cgutils.alloca_once_value(builder, INTS(None))
+        with short_loop(builder, arguments[1], LANES) as first:
+            values = load(builder, entry_at(builder, bounds.data, FLOAT, first), FLOATS)
+            is_within = builder.sext(builder.fcmp_ordered("<=", values, limits), INTS)
+            builder.store(builder.sub(builder.load(counts), is_within), counts)
+        total = call(builder, "vector.reduce.add.v16i32", builder.load(counts), result=INT)
+        return builder.zext(total, INDEX)
 
     return types.int64(bounds, types.int64, types.float32), generate

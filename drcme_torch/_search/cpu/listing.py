@@ -1,0 +1,98 @@
+"""From the squares between codes to each query's list of the rows that may be near."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from ..._runtime.compiling import compiled, inlined
+from .scan import allows, hides_rows
+from .shortlists import Block, kept_for, reach_of, shorten
+from .simd import LANES, lowest_bit
+from .simd_codes import ERROR, LIMIT, TILE
+from .simd_lists import LOWER, ROW, UPPER, close_rows, nearest_in_lanes
+
+OVERFLOW = TILE + LANES  # A full list still has room for a tile's rows, and for a vector past them.
+# A guess from a share of the rows keeps this many times that share, and never less than the second.
+CAUTION, LEAST_SHARE = 1.25, 0.25
+
+
+class Held(NamedTuple):
+    """The tiles whose rows are not listed yet, each in a slot."""
+
+    key_fields: ndarray
+    squares: ndarray  # (queries, slots, TILE)
+    tiles: ndarray
+    marks: ndarray  # For each query, a bit for each row of one tile.
+
+
+@compiled
+def set_first_limits(block: Block, held: Held, slots: int, share: float) -> None:
+    """From the held tiles, which are this share of all, so that few of their rows are listed.
+
+    The rows are dealt out in turn to groups, whose nearest tell almost as much as all would.
+    """
+    enough, side = block.wanted, np.float32(1)
+    if block.is_short:
+        share = min(1.0, max(LEAST_SHARE, CAUTION * share))
+        enough, side = int(share * kept_for(enough)), np.float32(-1)
+    bounds, errors = block.lists[-1, LOWER], block.lists[-1, UPPER]
+    step = min(slots, 2 * enough // TILE + 1)
+    _hide(block, held, slots)
+    for j in range(block.size):
+        own, error = block.fields[j], block.fields[j, ERROR]
+        for start in range(step):
+            some = start, slots, step
+            nearest_in_lanes(held.squares[j], held.tiles, held.key_fields, bounds, errors, some)
+        for i in range(step * TILE):
+            bounds[i] = np.sqrt(abs(bounds[i])) + side * (errors[i] + error)
+        own[LIMIT] = reach_of(bounds, step * TILE, own[LIMIT], enough, enough // 8)
+
+
+@inlined
+def _hide(block: Block, held: Held, slots: int) -> None:
+    """Make the held squares infinite for the rows that a query may not use."""
+    for slot in range(slots):
+        top = held.tiles[slot] * TILE - block.first
+        start, stop = max(-top, 0), min(len(block.keys) - top, TILE)
+        for j in range(block.size if stop - start < TILE else 0):
+            held.squares[j, slot, :start] = held.squares[j, slot, stop:] = np.inf
+        for j in range(block.size if hides_rows(block.exclusions) else 0):
+            for i in range(start, stop):
+                is_allowed = allows(block.exclusions, block.top + j, top + i)
+                held.squares[j, slot, i] += np.float32(0 if is_allowed else np.inf)
+
+
+@inlined
+def list_close(block: Block, held: Held, slots: int) -> None:
+    """List the rows of the held tiles whose lower bound is within each query's limit."""
+    fields, marks, full = block.fields, held.marks, block.lists.shape[2] - OVERFLOW
+    for slot in range(slots):
+        top, errors = held.tiles[slot] * TILE, held.key_fields[held.tiles[slot], ERROR]
+        used = _bits_below(block.first + len(block.keys) - top) ^ _bits_below(block.first - top)
+        for j in range(block.size):  # All at once, so that no branch below has to wait.
+            limit = fields[j, LIMIT] + fields[j, ERROR]
+            marks[j] = used & close_rows(held.squares[j, slot], errors, limit)
+        for j in range(block.size):
+            if marks[j]:
+                _append(block, j, marks[j], top, held.squares[j, slot], errors)
+                if block.lengths[j] >= full:
+                    shorten(block, j, 3 * full // 4)
+
+
+@inlined
+def _append(block: Block, j: int, bits: int, top: int, squares: ndarray, errors: ndarray) -> None:
+    entries, own = block.lists[j], block.fields[j, ERROR]
+    rows, end = entries[ROW].view(np.int32), np.uintp(block.lengths[j])
+    while bits:
+        i = np.uintp(lowest_bit(bits))  # Unsigned, it needs no check for a negative index.
+        distance, slack = np.sqrt(abs(squares[i])), errors[i] + own
+        entries[LOWER, end], entries[UPPER, end] = distance - slack, distance + slack
+        rows[end] = top + np.intp(i)
+        bits, end = bits & (bits - 1), end + np.uintp(1)
+    block.lengths[j] = end
+
+
+@inlined
+def _bits_below(count: int) -> int:
+    return -1 if count >= TILE else ~(-1 << max(count, 0))
