@@ -109,7 +109,7 @@ def _scanned(
         return searched(array, fixed(keys), wanted, options, exclusions, request.index)
     inputs = array, fixed(keys).numpy(), wanted, METRICS.index(options.distance), exclusions
     supports = Cells(np.arange(len(keys)), np.arange(0, len(keys) + 1, request.rows))
-    return scan(*inputs, supports, owners.contiguous().numpy())
+    return scan(*inputs, supports, owners.contiguous().numpy()[:, None])
 
 
 @torch.no_grad()

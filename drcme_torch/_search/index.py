@@ -11,11 +11,11 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._inputs.options import Options
 from .._runtime.compiling import HAS_AVX2, HAS_VNNI
+from .cpu.bank_codes import BankCodes
 from .cpu.cells import cells_of
 from .cpu.codes import MAX_WIDTH, Codes, frame_of
 from .cpu.packing import MANHATTAN, METRICS
 from .cpu.scan import NO_CELLS, NO_EXCLUSIONS, Cells, Exclusions, scan
-from .cpu.short_codes import ShortCodes
 from .cpu.sift import sift
 from .cpu.simd import LANES
 from .distances import placed
@@ -32,6 +32,8 @@ FEW_QUERIES = 64
 # Without VNNI, codes save less than cells do from so many queries on. Codes are still much quicker
 # than a build, so the cells wait this many times as long. Narrower keys have no room for both.
 MANY_QUERIES, PATIENCE, WIDTH_FOR_BOTH = 256, 8, 24
+# Cells are kept if they leave at most this share of the rows in play, or beside whole codes this.
+USEFUL_SHARE, BESIDE_CODES = 0.5, 0.2
 # Rows that were added later are always searched, until they are this share of the rows in cells.
 LOOSE_SHARE = 0.25
 
@@ -54,8 +56,7 @@ class Index:
 
     def _forget(self) -> None:
         self._version = _version_of(self._storage)
-        self._codes: dict[int, Codes | None] = {}
-        self._short: dict[int, ShortCodes] = {}
+        self._codes: dict[int, BankCodes | None] = {}
         # For each metric: the first of the rows that were grouped, their number, and their cells.
         self._cells: dict[int, tuple[int, int, Cells | None]] = {}
         self._queries = 0
@@ -85,22 +86,17 @@ class Index:
             if codes is None:
                 cells = self._cells_for(keys, first, wanted, options, len(points))
             # Once rows leave a full bank, its cells would not last.
-            elif not HAS_VNNI and len(points) >= MANY_QUERIES and first == codes.first:
-                cells = self._cells_for(keys, first, wanted, options, len(points), PATIENCE)
+            elif not HAS_VNNI and len(points) >= MANY_QUERIES and first == codes.whole.first:
+                cells = self._cells_for(keys, first, wanted, options, len(points), codes)
                 if cells is not NO_CELLS and array.shape[1] < WIDTH_FOR_BOTH:
                     self._codes[metric] = None
-                    del self._short[metric]
-            if codes is not None and cells is NO_CELLS and first >= codes.first:
-                codes.cover(self._storage, first + len(array))
-                short = self._short[metric]
-                is_short = short.serve(keys, first, wanted, options, len(points))
+            if codes is not None and cells is NO_CELLS and first >= codes.whole.first:
+                search = codes.search_for(keys, first, wanted, options, len(points))
             else:
-                codes = None
-        if codes is None:
+                search = None
+        if search is None:
             return scan(points, array, wanted, metric, exclusions, cells)
-        if is_short:
-            return short.search(points, array, first, wanted, exclusions)
-        return sift(points, array, first, wanted, exclusions, codes)[:2]
+        return search(points, array, first, wanted, exclusions)
 
     def _try_codes(self, keys: Tensor, first: int, wanted: int, options: Options) -> None:
         rows, width = keys.shape
@@ -112,9 +108,8 @@ class Index:
         probes = placed(keys[rows // PROBES // 2 :: rows // PROBES], options).contiguous().numpy()
         measured = sift(probes, keys.numpy(), first, wanted, NO_EXCLUSIONS, codes)[2].sum()
         allowed = MEASURED_SHARE * rows + MEASURED_PER_ROW * max(wanted, 2 * LANES)
-        self._codes[metric] = None
-        if measured <= allowed * len(probes):
-            self._codes[metric], self._short[metric] = codes, ShortCodes(self._storage, codes)
+        are_sharp = measured <= allowed * len(probes)
+        self._codes[metric] = BankCodes(self._storage, codes) if are_sharp else None
 
     def _cells_for(
         self,
@@ -123,17 +118,18 @@ class Index:
         wanted: int,
         options: Options,
         queries: int,
-        patience: int = 1,
+        rival: BankCodes | None = None,
     ) -> Cells:
         """They are built once the searches without them have cost as much as building would."""
         rows, metric = len(keys), METRICS.index(options.distance)
         start, grouped, cells = self._cells.get(metric, (first, 0, None))
         if start != first or not grouped <= rows <= grouped * (1 + LOOSE_SHARE):
             self._queries += max(queries, 2 * LANES)
-            is_due = self._queries > patience * math.isqrt(rows)
+            is_due = self._queries > (PATIENCE if rival else 1) * math.isqrt(rows)
             if not (self._lasting and rows >= MIN_CELLED_ROWS and is_due):
                 return NO_CELLS
-            grouped, cells, self._queries = rows, cells_of(keys, options, wanted), 0
+            most = BESIDE_CODES * rival.share_read if rival else USEFUL_SHARE
+            grouped, cells, self._queries = rows, cells_of(keys, options, wanted, most), 0
             cells = cells and _with_room(cells, len(self._storage) - first)
             self._cells[metric] = first, grouped, cells
         if cells is None:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from drcme_torch import DRCMELayer
 from drcme_torch._inputs.options import Options
 from drcme_torch._search import FAR, index
-from drcme_torch._search.cpu import codes, scan, short_codes, shortlists, sift
+from drcme_torch._search.cpu import bank_codes, codes, scan, shortlists, sift
 from drcme_torch._search.cpu.axes import shorter_frame
 from drcme_torch._search.cpu.cells import cells_of
 from drcme_torch._search.cpu.packing import METRICS
@@ -86,7 +86,7 @@ def test_a_radius_keeps_every_nearer_row_and_no_other(layout, distance, method, 
         answered = np.isfinite(found[2]).all(1)
         assert answered.all() or (method == "short codes" and wanted < 600)
     else:
-        balls = cells_of(keys, options, 1) if method == "cells" else None
+        balls = cells_of(keys, options, 1, 1) if method == "cells" else None
         found = scan.scan(*given, wanted, metric, hidden, balls or scan.NO_CELLS)
     expected = every[:, :wanted].minimum(radii[:, None])[answered]
     torch.testing.assert_close(
@@ -104,9 +104,9 @@ def only(kind, monkeypatch):
     monkeypatch.setattr(index, "MAX_WIDTH", 10**6 * (kind == "Codes"))
 
 
-def counted(monkeypatch, name):
-    results, function = [], getattr(index, name)
-    monkeypatch.setattr(index, name, lambda *call: results.append(function(*call)) or results[-1])
+def counted(monkeypatch, name, module=index):
+    results, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *call: results.append(function(*call)) or results[-1])
     return results
 
 
@@ -173,13 +173,41 @@ def test_without_vnni_large_batches_come_to_use_cells(width, monkeypatch):
     for name, value in {"HAS_AVX2": True, "HAS_VNNI": False}.items():
         monkeypatch.setattr(index, name, value)
     keys, queries = clusters(20_256, width).split(20_000)
-    head, by_codes = DRCMELayer(width).eval(), counted(monkeypatch, "sift")
+    head, by_codes = DRCMELayer(width).eval(), counted(monkeypatch, "sift", bank_codes)
     head.bank.add(keys, keys[:, 0])
     answers = [head(queries) for _ in range(10)]
     assert all(torch.equal(each, answers[0]) for each in answers) and 3 < len(by_codes) < 10
     by_codes.clear()
     assert torch.equal(head(queries[:3]), answers[0][:3])
     assert len(by_codes) == (width >= index.WIDTH_FOR_BOTH)
+
+
+def test_no_cluster_is_left_without_a_cell():
+    keys = torch.randn(20_000, 32) + 5 * torch.randn(50, 32).repeat(400, 1)
+    assert cells_of(keys, Options(), 50, 1).radii.max() < 10
+
+
+@pytest.mark.parametrize("hidden", [0, 0.9])
+def test_cells_that_are_too_small_to_fill_a_heap(hidden):
+    keys, points = clusters(900, 4), clusters(70, 4).double()
+    balls, mask = cells_of(keys, Options(), 1, 1), torch.rand(70, 900) >= hidden
+    every = DISTANCES["euclidean"](points, keys.double()).where(mask, FAR).sort().values
+    for wanted in (1, 50, 400):
+        given = points.numpy(), keys.numpy(), wanted, 0, scan.Exclusions(mask.numpy()), balls
+        torch.testing.assert_close(torch.from_numpy(scan.scan(*given)[0]), every[:, :wanted])
+
+
+def test_cells_give_way_to_codes_unless_they_rule_out_most_rows(monkeypatch):
+    for name, value in {"HAS_AVX2": True, "HAS_VNNI": False, "BESIDE_CODES": 0.001}.items():
+        monkeypatch.setattr(index, name, value)
+    head, keys, built = (
+        DRCMELayer(24).eval(),
+        clusters(20_000, 24),
+        counted(monkeypatch, "cells_of"),
+    )
+    head.bank.add(keys, keys[:, 0])
+    head(keys[:2000])
+    assert built == [None]
 
 
 def spread_along_few_axes(rows, width=96):
@@ -194,7 +222,7 @@ def widths_read(monkeypatch):
     """Short codes come at once, and each search by them notes its codes' width and its queries."""
     monkeypatch.setattr(index, "FEW_QUERIES", 10**6)
     monkeypatch.setattr(index, "MIN_CELLED_ROWS", 10**6)
-    monkeypatch.setattr(short_codes, "TRIAL_ROWS", -(10**6))
+    monkeypatch.setattr(bank_codes, "TRIAL_ROWS", -(10**6))
     for name, value in {"LISTING": 0, "MEASURING": 1, "PROJECTING": 0, "HAS_VNNI": False}.items():
         monkeypatch.setattr(f"drcme_torch._search.cpu.axes.{name}", value)
     read = []
@@ -203,7 +231,7 @@ def widths_read(monkeypatch):
         read.append((call[-1].width, len(call[0])))
         return sift.sift(*call)
 
-    monkeypatch.setattr(short_codes, "sift", noted)
+    monkeypatch.setattr(bank_codes, "sift", noted)
     return read
 
 
@@ -256,7 +284,7 @@ def test_short_codes_rest_while_they_give_up_most_queries(widths_read):
     head.bank.add(keys, keys[:, 0])
     for _ in range(30):
         head(far)
-    assert [width for width, _ in widths_read].count(96) == 1
+    assert sum(width < 96 for width, _ in widths_read) == 1
     for _ in range(40):
         widths_read.clear()
         head(queries)
@@ -273,7 +301,7 @@ def test_any_keys_get_orthonormal_axes_and_the_same_answers(layout, widths_read,
     head = DRCMELayer(96).eval()
     head.bank.add(keys, torch.arange(4200.0))
     answers = head(queries)
-    monkeypatch.setattr(short_codes.ShortCodes, "serve", lambda *call: False)
+    monkeypatch.setattr(bank_codes.BankCodes, "_short_serve", lambda *call: False)
     torch.testing.assert_close(head(queries), answers)
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -288,11 +316,11 @@ def test_short_codes_come_once_they_pay_and_only_where_they_rule_rows_out(monkey
         head = DRCMELayer(256).eval()
         head.bank.add(keys, keys[:, 0])
         head(keys[:100])
-        short = index.index_of(head.bank.keys)._short[0]
+        short = index.index_of(head.bank.keys)._codes[0]
         assert short._balance is None
         head(keys[:600])
-        assert short._balance is not None and (short._codes is not None) == are_useful
-        held = (each for each in (short._codes, short._whole) if each is not None)
+        assert short._balance is not None and (short._short is not None) == are_useful
+        held = (each for each in (short._short, short.whole) if each is not None)
         assert (
             sum(c.codes.nbytes + c.fields.nbytes + c.frame.axes.nbytes for c in held)
             < keys.nbytes / 2
@@ -321,7 +349,11 @@ def test_the_longest_short_codes_do_not_overflow_their_sums():
 
 @pytest.mark.parametrize("far", [-9999, 1e30])
 def test_one_far_row_leaves_the_codes_as_sharp_and_they_are_small(far, monkeypatch):
-    built, searches, measured = counted(monkeypatch, "Codes"), counted(monkeypatch, "sift"), []
+    built, searches, measured = (
+        counted(monkeypatch, "Codes"),
+        counted(monkeypatch, "sift", bank_codes),
+        [],
+    )
     keys, queries = torch.randn(5000, 16), torch.randn(60, 16)
     for first in (0.0, far):
         keys[0, 0], head = first, DRCMELayer(16).eval()

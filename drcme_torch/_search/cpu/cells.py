@@ -13,16 +13,14 @@ from .packing import EUCLIDEAN, METRICS
 from .scan import Cells, scan
 
 CHUNK = 8192
-# Cells that leave more of the rows in play than this cost more than they save.
-USEFUL_SHARE = 0.5
+SAMPLED, FARTHEST = 16, 8  # Rows sampled for each seed; one in so many of them counts as far.
 
 
 @torch.no_grad()
-def cells_of(keys: Tensor, options: Options, wanted: int) -> Cells | None:
-    """About sqrt(N) balls; None if a search for this many rows could rule out too few of them."""
+def cells_of(keys: Tensor, options: Options, wanted: int, most: float) -> Cells | None:
+    """About sqrt(N) balls; None if a search would leave over `most` of the rows in play."""
     metric = METRICS.index(options.distance)
-    picks = np.random.default_rng(0).integers(len(keys), size=math.isqrt(len(keys)))
-    seeds = placed(keys[torch.from_numpy(picks)], options)
+    seeds = _seeds(keys, options)
 
     def chunks() -> Iterator[tuple[slice, Tensor]]:
         for start in range(0, len(keys), CHUNK):
@@ -37,10 +35,27 @@ def cells_of(keys: Tensor, options: Options, wanted: int) -> Cells | None:
     for rows, points in chunks():
         radii.scatter_reduce_(0, homes[rows], (points - centres[homes[rows]]).norm(dim=1), "amax")
 
-    if _share_in_play(seeds[:32], keys, wanted, metric, centres, radii, sizes) > USEFUL_SHARE:
+    if _share_in_play(seeds[:32], keys, wanted, metric, centres, radii, sizes) > most:
         return None
     starts = np.concatenate([[0], sizes.cumsum(0).numpy()])
     return Cells(homes.argsort(stable=True).numpy(), starts, centres.numpy(), radii.numpy())
+
+
+def _seeds(keys: Tensor, options: Options) -> Tensor:
+    """Half are random rows, and the rest lie far from those before them.
+
+    A cluster without a seed would be shared out among other cells, and make each of them large.
+    """
+    count, random = math.isqrt(len(keys)), np.random.default_rng(0)
+    sample = placed(
+        keys[torch.from_numpy(random.integers(len(keys), size=SAMPLED * count))], options
+    )
+    seeds = sample[: -(-count // 2)]
+    for _ in range(2):
+        distances = scan(sample.numpy(), seeds.numpy(), 1, EUCLIDEAN)[0][:, 0]
+        far = random.permutation(distances.argsort()[-len(sample) // FARTHEST :])
+        seeds = torch.cat([seeds, sample[torch.from_numpy(far[: count // 4])]])
+    return seeds
 
 
 def _share_in_play(

@@ -28,9 +28,10 @@ from .packing import (
     load_queries,
     new_space,
 )
-from .simd import LANES, ROWS, VECTORS, lowest_bit, mark_close, prefetch, summed_differences
+from .simd import LANES, ROWS, SLOTS, VECTORS, lowest_bit, mark_close, prefetch, summed_differences
 
 BLOCK = 256  # Queries that share one pass over the keys.
+HOMES = 8  # The most cells that a query starts in.
 
 
 class Exclusions(NamedTuple):
@@ -67,7 +68,7 @@ class _Inputs(NamedTuple):
     exclusions: Exclusions
 
 
-NO_EXCLUSIONS, NO_CELLS = Exclusions(), Cells()
+NO_EXCLUSIONS, NO_CELLS, _NO_HOMES = Exclusions(), Cells(), np.empty((0, 1), np.int64)
 
 
 def scan(
@@ -79,7 +80,7 @@ def scan(
     cells: Cells = NO_CELLS,
     homes: ndarray | None = None,
 ) -> tuple[ndarray, ndarray]:
-    """Sorted distances and indices of the `wanted` nearest keys. `homes` are the queries' cells."""
+    """Sorted distances and indices of the `wanted` nearest keys. `homes` are (Q, 1) supports."""
     (queries, width), threads = points.shape, torch.get_num_threads()
     rows = len(keys) if homes is None else len(keys) // (len(cells.starts) - 1)
     # A few queries cannot keep the threads busy, so the threads share out the keys instead.
@@ -87,15 +88,15 @@ def scan(
     parts = threads if few and cells is NO_CELLS else 1
     block = min(BLOCK, math.ceil(queries * parts / threads))
     if len(cells.radii):
-        homes = scan(points, cells.centres, 1, EUCLIDEAN)[1][:, 0]
+        homes = scan(points, cells.centres, min(HOMES, len(cells.radii)), EUCLIDEAN)[1]
     # Queries that start in the same cell go together.
-    order = np.arange(queries) if homes is None else homes.argsort()
+    order = np.arange(queries) if homes is None else homes[:, 0].argsort()
     distances = np.empty((queries, parts, wanted))
     indices = np.empty((queries, parts, wanted), np.int64)
     launch(
         _scan,
         math.ceil(queries / block) * parts,
-        *(points, keys, metric, exclusions, cells, order[:0] if homes is None else homes),
+        *(points, keys, metric, exclusions, cells, _NO_HOMES if homes is None else homes),
         *(order, block, distances, indices),
         work=queries * wanted * 50 + max(queries, LANES) * rows * width // LANES,
         scratch=lambda: new_space(block, width, wanted, keys.dtype),
@@ -195,10 +196,10 @@ def _scan(
         for j in range(len(queries)):
             heap.clear(space.squares[j], space.found[j], radius_of(exclusions, queries[j]))
         # Without cells, the first visit may guess a cutoff, and the second mends wrong guesses.
-        # With cells, a query's own comes first, so that its heap can rule out most of the others.
+        # With cells, a query's own come first, so that its heap can rule out most of the others.
         visits = range(2 * max(1, len(cells.radii)))
         if len(homes) and not len(cells.radii):
-            visits = range(homes[queries[0]], homes[queries[-1]] + 1)
+            visits = range(homes[queries[0], 0], homes[queries[-1], 0] + 1)
         for visit in visits:
             count, cell = _activate(points, queries, homes, cells, visit, space)
             size, is_bounded, scale = len(cell) or len(keys), count > UNBOUNDED_QUERIES, 1.0
@@ -231,7 +232,7 @@ def _activate(
     rows, count = cells.rows, 0
     for j in range(len(queries)):
         if len(rows):
-            due = _is_due(points[queries[j]], homes[queries[j]], space.squares[j, 0], cells, visit)
+            due = _is_due(points[queries[j]], homes[queries[j]], space.squares[j], cells, visit)
         else:
             due = visit == 0 or space.cutoffs[j] < space.squares[j, 0]
             if due and visit:  # A guess is made only where there is no radius.
@@ -245,11 +246,17 @@ def _activate(
 
 
 @compiled
-def _is_due(point: ndarray, home: int, worst: float, cells: Cells, visit: int) -> bool:
-    cell = visit - len(cells.radii)
-    if cell < 0 or cell == home or not len(cells.radii):
-        return visit == home
-    reach = (math.sqrt(worst) + cells.radii[cell]) * (1 + 1e-9)
+def _is_due(point: ndarray, homes: ndarray, squares: ndarray, cells: Cells, visit: int) -> bool:
+    cell, missing = visit - len(cells.radii), len(squares) - SLOTS
+    for home in homes:  # Its own are the nearest, as many as can fill its heap.
+        if home in (visit, cell):
+            return home == visit
+        missing -= cells.starts[home + 1] - cells.starts[home]
+        if missing <= 0:
+            break
+    if cell < 0 or not len(cells.radii):
+        return False
+    reach = (math.sqrt(squares[0]) + cells.radii[cell]) * (1 + 1e-9)
     centre = cells.centres[cell]
     return summed_differences(point, centre, centre, 1.0, False) <= reach * reach
 
