@@ -26,6 +26,7 @@ from .simd_codes import ERROR, LIMIT, OFFSET, SCALE, SQUARE, TILE, find_squares
 BLOCK, SHORT_BLOCK = 64, 16  # Queries that share one pass over the codes,
 TOGETHER = 4 if HAS_AVX2 else 1  # and one load of them, as far as the registers allow.
 HELD = 2**17  # Squares that a thread holds, of the first rows, to set the first limits by.
+CACHED_BYTES = 2**22
 STRETCH = 2**15  # Bytes of codes that are read in order, which lets the processor fetch ahead.
 
 
@@ -38,12 +39,14 @@ def sift(
     """
     queries, threads = len(points), torch.get_num_threads()
     work = (queries + 4) * keys.size // 64 + queries * wanted * 70
-    is_short = len(codes.frame.axes) > 0
+    is_short, size = len(codes.frame.axes) > 0, len(keys) * codes.width
     # A few queries would each read all the codes, so the threads share out the codes instead. Each
     # part measures rows of its own, and short codes leave more of those.
     are_few = queries <= (1 if is_short else 4) * threads
-    parts = threads if are_few and len(keys) * codes.width > 2**21 else 1
-    most, room = (SHORT_BLOCK, 3 * kept_for(wanted)) if is_short else (BLOCK, 8 * wanted)
+    parts = threads if are_few and size > CACHED_BYTES // 2 else 1
+    # Short codes make long lists, so fewer queries share a pass unless reading them is slow.
+    most = SHORT_BLOCK if is_short and size < CACHED_BYTES else BLOCK
+    room = 3 * kept_for(wanted) if is_short else 8 * wanted
     block = min(most, math.ceil(queries * parts / threads))
     distances = np.empty((queries, parts, wanted))
     indices, measured = np.empty(distances.shape, np.int64), np.zeros((queries, parts))
