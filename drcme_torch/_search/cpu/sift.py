@@ -6,12 +6,14 @@ are measured.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
 
+from ..._runtime.carving import carver
 from ..._runtime.compiling import HAS_AVX2, compiled, kernel
 from ..._runtime.kernels import launch
 from . import heap
@@ -21,13 +23,15 @@ from .scan import Exclusions, merged, radius_of, scattering_stride
 from .shortlists import Block, kept_for, limit_of, shorten
 from .simd import SLOTS
 from .simd_bytes import QUERY_RANGE
-from .simd_codes import ERROR, LIMIT, OFFSET, SCALE, SQUARE, TILE, find_squares
+from .simd_codes import ERROR, GROUP, LIMIT, OFFSET, SCALE, SQUARE, TILE, find_squares
 
 BLOCK, SHORT_BLOCK = 64, 16  # Queries that share one pass over the codes,
 TOGETHER = 4 if HAS_AVX2 else 1  # and one load of them, as far as the registers allow.
 HELD = 2**17  # Squares that a thread holds, of the first rows, to set the first limits by.
 CACHED_BYTES = 2**22
 STRETCH = 2**15  # Bytes of codes that are read in order, which lets the processor fetch ahead.
+# The arrays of a `Block` from its codes on, and then those of `Held` from its squares on.
+_bytes_for, _carved = carver("i1", "f4", "i8", "f8", "i8", "f4", "f8", "f4", "i8", "i8")
 
 
 def sift(
@@ -53,23 +57,14 @@ def sift(
     room = max(room, 4 * TILE) + OVERFLOW
     # Odd, or every query's squares would fall in the same sets of the cache.
     slots = min(HELD // most, len(keys) + TILE) // TILE | 1
-
-    def scratch() -> tuple[ndarray, ...]:
-        return (
-            np.zeros((block, codes.width), np.int8),
-            np.empty((block, 5), np.float32),
-            np.empty(block, np.int64),
-            np.empty((block, wanted + SLOTS)),
-            np.empty((block, wanted + SLOTS), np.int64),
-            np.empty((block + 1, 3, room), np.float32),
-            np.empty(2 * max(room, keys.shape[1])),
-            np.empty((block, slots, TILE), np.float32),
-            np.empty(slots, np.int64),
-            np.empty(block, np.int64),
-        )
-
+    heaps, each = (block, wanted + SLOTS), (block,)
+    shapes = (
+        *((block, codes.width), (block, 5), each, heaps, heaps, (block + 1, 3, room)),
+        *((2 * max(room, keys.shape[1]),), (block, slots, TILE), (slots,), each),
+    )
     inputs = points, keys, first, codes.metric, *exclusions, *codes.frame
-    arrays = codes.codes, codes.fields, distances, indices, measured
+    arrays = codes.codes, codes.fields, distances, indices, measured, shapes
+    scratch = partial(np.empty, _bytes_for(shapes), np.uint8)
     launch(_sift, math.ceil(queries / block) * parts, *inputs, *arrays, work=work, scratch=scratch)
     return *merged(distances, indices), measured
 
@@ -94,8 +89,10 @@ def _sift(
     distances: ndarray,
     indices: ndarray,
     measured: ndarray,
-    space: tuple[ndarray, ...],
+    shapes: tuple[tuple[int, ...], ...],
+    memory: ndarray,
 ) -> None:
+    space = _carved(memory, shapes)
     exclusions, frame = Exclusions(mask, key_tags, query_tags, radii), Frame(centre, unit, axes)
     (parts, wanted), is_short = distances.shape[1:], len(axes) > 0
     own_codes, own, _, squares, found = space[:5]
@@ -137,6 +134,7 @@ def _begin(block: Block, frame: Frame) -> None:
     """Encode the queries, and empty their lists and heaps."""
     for j in range(block.size):
         q, code, own, total = block.top + j, block.codes[j], block.fields[j], 0
+        code[-GROUP:] = 0  # The padding.
         scale, square, error = encode(block.points[q], 1.0, frame, QUERY_RANGE, code, block.spare)
         for byte in code:
             total += byte
