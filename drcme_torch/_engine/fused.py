@@ -84,7 +84,12 @@ def _estimate(
     if not len(verdicts.nonzero()[0]):
         return result
     is_left, wider = verdicts != ANSWERED, min(GROWTH * wanted, len(support.targets))
-    if len(narrow := np.flatnonzero(is_left & (verdicts != UNUSUAL))):
+    narrow = (is_left & (verdicts != UNUSUAL)).nonzero()[0]
+    if len(narrow) == len(verdicts):
+        rest = _estimate(queries, support, options, plan, general, wider, most, verdicts)
+        if rest is not None:
+            return rest
+    elif len(narrow):
         some = torch.as_tensor(narrow, device=queries.device)
         call = queries[some], support.of(some), options, plan, general
         rest = _estimate(*call, wider, most, verdicts[narrow])

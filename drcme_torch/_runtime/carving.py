@@ -14,7 +14,7 @@ ALIGNMENT = 64
 
 
 def carver(*dtypes: Any) -> tuple[Any, Any]:
-    """For arrays of these dtypes: `bytes_for(shapes)`, and for a kernel `carved(memory, shapes)`."""
+    """For arrays of these dtypes: `bytes_for(shapes)`, and in kernels `carved(memory, shapes)`."""
     sizes = [np.dtype(dtype).itemsize for dtype in dtypes]
 
     @functools.lru_cache(64)

@@ -130,9 +130,10 @@ def test_a_build_for_any_processor_finds_the_right_neighbours(features):
         pytest.skip("this processor cannot run that build")
     script = """
         import torch, drcme_torch
-        from drcme_torch._search import index
-        queries, keys, sifted, sift = torch.randn(70, 21), torch.randn(3000, 21), [], index.sift
-        index.sift = lambda points, *rest: sifted.append(len(points)) or sift(points, *rest)
+        from drcme_torch._search.cpu import bank_codes
+        queries, keys = torch.randn(70, 21), torch.randn(3000, 21)
+        sifted, sift = [], bank_codes.sift
+        bank_codes.sift = lambda points, *rest: sifted.append(len(points)) or sift(points, *rest)
         # These have the largest codes, whose products must not overflow.
         queries[:9], keys[:500] = (rows.sign() + rows / 999 for rows in (queries[:9], keys[:500]))
         head = drcme_torch.DRCMELayer(21, k=5, rho=0).eval()

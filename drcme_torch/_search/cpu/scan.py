@@ -329,6 +329,8 @@ def _offer_close_rows(
                         continue
                     key = keys[row]
                     square = square_between(points[queries[j]], key, key, factors[i], metric)
+                    if square >= squares[j, 0]:  # As when many rows tie.
+                        continue
                     heap.offer(squares[j], found[j], square, row)
                     cutoffs[j] = min(cutoffs[j], squares[j, cutoff_slot])
                     limits[lane] = limit_for(cutoffs[j], scale, query_norms[lane], metric)
