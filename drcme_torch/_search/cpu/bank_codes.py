@@ -18,7 +18,6 @@ TRIAL_ROWS = 20_000  # To choose the axes costs as much as to give this many row
 # search that they sit out leaves this much of that share.
 MOST_GIVEN_UP, RECENT, REMEMBERED = 1 / 3, 16, 0.98
 
-
 Search = Callable[[ndarray, ndarray, int, int, Exclusions], tuple[ndarray, ndarray]]
 
 

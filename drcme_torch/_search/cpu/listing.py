@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from ..._runtime.compiling import compiled, inlined
-from .scan import allows, hides_rows
+from .scan import hides_rows
 from .shortlists import Block, kept_for, reach_of, shorten
 from .simd import LANES, lowest_bit
 from .simd_codes import ERROR, LIMIT, TILE
@@ -52,15 +52,24 @@ def set_first_limits(block: Block, held: Held, slots: int, share: float) -> None
 @inlined
 def _hide(block: Block, held: Held, slots: int) -> None:
     """Make the held squares infinite for the rows that a query may not use."""
+    mask, key_tags, query_tags, _ = block.exclusions
+    far, none = np.float32(np.inf), np.float32(0)
     for slot in range(slots):
         top = held.tiles[slot] * TILE - block.first
         start, stop = max(-top, 0), min(len(block.keys) - top, TILE)
-        for j in range(block.size if stop - start < TILE else 0):
-            held.squares[j, slot, :start] = held.squares[j, slot, stop:] = np.inf
-        for j in range(block.size if hides_rows(block.exclusions) else 0):
-            for i in range(start, stop):
-                is_allowed = allows(block.exclusions, block.top + j, top + i)
-                held.squares[j, slot, i] += np.float32(0 if is_allowed else np.inf)
+        rows = slice(top + start, top + stop)
+        for j in range(block.size if hides_rows(block.exclusions) or stop - start < TILE else 0):
+            held.squares[j, slot, :start] = held.squares[j, slot, stop:] = far
+            squares, q = held.squares[j, slot, start:stop], block.top + j
+            # A loop for each kind is vectorised, where one that asks `allows` is not.
+            if len(mask):
+                allowed = mask[min(q, len(mask) - 1), rows]
+                for i in range(len(squares)):
+                    squares[i] += none if allowed[i] else far
+            if len(key_tags):
+                tags, own = key_tags[rows], query_tags[q]
+                for i in range(len(squares)):
+                    squares[i] += far if tags[i] == own else none
 
 
 @inlined
