@@ -83,18 +83,18 @@ class Index:
             if suits_codes and metric not in self._codes:
                 self._try_codes(keys, first, wanted, options)
             codes, cells = self._codes.get(metric) if suits_codes else None, NO_CELLS
+            search = None
             if codes is None:
                 cells = self._cells_for(keys, first, wanted, options, len(points))
-            # Once rows leave a full bank, its cells would not last.
-            elif not HAS_VNNI and len(points) >= MANY_QUERIES and first == codes.whole.first:
-                cells = self._cells_for(keys, first, wanted, options, len(points), codes)
+            elif first >= codes.whole.first:
+                # First, so that cells are judged against any short codes.
+                search = codes.search_for(keys, first, wanted, options, len(points))
+                # Once rows leave a full bank, its cells would not last.
+                if not HAS_VNNI and len(points) >= MANY_QUERIES and first == codes.whole.first:
+                    cells = self._cells_for(keys, first, wanted, options, len(points), codes)
                 if cells is not NO_CELLS and array.shape[1] < WIDTH_FOR_BOTH:
                     self._codes[metric] = None
-            if codes is not None and cells is NO_CELLS and first >= codes.whole.first:
-                search = codes.search_for(keys, first, wanted, options, len(points))
-            else:
-                search = None
-        if search is None:
+        if search is None or cells is not NO_CELLS:
             return scan(points, array, wanted, metric, exclusions, cells)
         return search(points, array, first, wanted, exclusions)
 

@@ -291,6 +291,18 @@ def test_short_codes_rest_while_they_give_up_most_queries(widths_read):
     assert widths_read[0][0] <= 32
 
 
+def test_the_first_large_batch_judges_cells_against_short_codes(widths_read, monkeypatch):
+    shares, keys = [], spread_along_few_axes(5000)
+    for name, value in {"HAS_VNNI": False, "MIN_CELLED_ROWS": 0}.items():
+        monkeypatch.setattr(index, name, value)
+    monkeypatch.setattr(index, "cells_of", lambda *call: shares.append(call[-1]))
+    head = DRCMELayer(96).eval()
+    head.bank.add(keys, keys[:, 0])
+    head(keys[:1000])
+    assert shares == [pytest.approx(index.BESIDE_CODES * widths_read[0][0] / 96)]
+    assert widths_read[0][0] <= 32
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_keys_get_orthonormal_axes_and_the_same_answers(layout, widths_read, monkeypatch):
     keys, queries = LAYOUTS[layout](spread_along_few_axes(4220)).split(4200)
