@@ -7,14 +7,12 @@ from numpy import ndarray
 
 from ..._runtime.compiling import compiled, inlined
 from .scan import hides_rows
-from .shortlists import Block, kept_for, reach_of, shorten
+from .shortlists import Block, enough_for, reach_of, shorten
 from .simd import LANES, lowest_bit
 from .simd_codes import ERROR, LIMIT, TILE
 from .simd_lists import LOWER, ROW, UPPER, close_rows, nearest_in_lanes
 
 OVERFLOW = TILE + LANES  # A full list still has room for a tile's rows, and for a vector past them.
-# A guess from a share of the rows keeps this many times that share, and never less than the second.
-CAUTION, LEAST_SHARE = 1.25, 0.25
 
 
 class Held(NamedTuple):
@@ -32,10 +30,7 @@ def set_first_limits(block: Block, held: Held, slots: int, share: float) -> None
 
     The rows are dealt out in turn to groups, whose nearest tell almost as much as all would.
     """
-    enough, side = block.wanted, np.float32(1)
-    if block.is_short:
-        share = min(1.0, max(LEAST_SHARE, CAUTION * share))
-        enough, side = int(share * kept_for(enough)), np.float32(-1)
+    enough, side = enough_for(block, share), np.float32(-1 if block.is_short else 1)
     bounds, errors = block.lists[-1, LOWER], block.lists[-1, UPPER]
     step = min(slots, 2 * enough // TILE + 1)
     _hide(block, held, slots)
@@ -73,7 +68,7 @@ def _hide(block: Block, held: Held, slots: int) -> None:
 
 
 @inlined
-def list_close(block: Block, held: Held, slots: int) -> None:
+def list_close(block: Block, held: Held, slots: int, share: float) -> None:
     """List the rows of the held tiles whose lower bound is within each query's limit."""
     fields, marks, full = block.fields, held.marks, block.lists.shape[2] - OVERFLOW
     for slot in range(slots):
@@ -86,7 +81,7 @@ def list_close(block: Block, held: Held, slots: int) -> None:
             if marks[j]:
                 _append(block, j, marks[j], top, held.squares[j, slot], errors)
                 if block.lengths[j] >= full:
-                    shorten(block, j, 3 * full // 4)
+                    shorten(block, j, 3 * full // 4, share)
 
 
 @inlined

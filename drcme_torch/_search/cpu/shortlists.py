@@ -15,10 +15,12 @@ from .simd import LANES, prefetch
 from .simd_codes import LIMIT
 from .simd_lists import LOWER, ROW, UPPER, copy_between, count_within
 
-AHEAD = 5  # Rows that are fetched before they are measured.
+AHEAD = 8  # Rows that are fetched before they are measured.
 NO_LIMIT = 10 * UNBOUNDED
 # Short codes keep this many rows for each that is wanted, and take it that so many are wanted.
 GUESSED, LEAST_WANTED = 12, 32
+# Partway, they keep the share read so far times the first, and at least the second, of that many.
+CAUTION, LEAST_SHARE = 1.25, 0.25
 
 
 class Block(NamedTuple):
@@ -49,8 +51,15 @@ def kept_for(wanted: int) -> int:
     return GUESSED * max(wanted, LEAST_WANTED)
 
 
+@inlined
+def enough_for(block: Block, share: float) -> int:
+    """How many rows a limit must leave, once this share of all has been read."""
+    share = min(1.0, max(LEAST_SHARE, CAUTION * share))
+    return int(share * kept_for(block.wanted)) if block.is_short else block.wanted
+
+
 @compiled
-def shorten(block: Block, j: int, most: int) -> None:
+def shorten(block: Block, j: int, most: int, share: float) -> None:
     """Leave at most so many rows in the list of query j.
 
     The upper bounds of short codes do not hold, so the limit that they set is a guess. A query
@@ -61,7 +70,7 @@ def shorten(block: Block, j: int, most: int) -> None:
     if block.is_short and not most:
         _measure_likeliest_first(block, j, length)
         return
-    bound, enough = (LOWER, kept_for(wanted)) if block.is_short else (UPPER, wanted)
+    bound, enough = LOWER if block.is_short else UPPER, enough_for(block, share)
     extra = enough // 2 if most else min(wanted, 2)
     fields[LIMIT] = reach_of(entries[bound], length, fields[LIMIT], enough, extra)
     length = copy_between(entries, entries, length, -NO_LIMIT, fields[LIMIT])

@@ -25,10 +25,10 @@ from .simd import SLOTS
 from .simd_bytes import QUERY_RANGE
 from .simd_codes import ERROR, GROUP, LIMIT, OFFSET, SCALE, SQUARE, TILE, find_squares
 
-BLOCK, SHORT_BLOCK = 64, 16  # Queries that share one pass over the codes,
+BLOCK, SMALL_BLOCK = 64, 16  # Queries that share one pass over the codes,
 TOGETHER = 4 if HAS_AVX2 else 1  # and one load of them, as far as the registers allow.
 HELD = 2**17  # Squares that a thread holds, of the first rows, to set the first limits by.
-CACHED_BYTES = 2**22
+CACHED_BYTES = 2**22  # Codes that are quick to read again. A small block then holds more rows.
 STRETCH = 2**15  # Bytes of codes that are read in order, which lets the processor fetch ahead.
 # The arrays of a `Block` from its codes on, and then those of `Held` from its squares on.
 _bytes_for, _carved = carver("i1", "f4", "i8", "f8", "i8", "f4", "f8", "f4", "i8", "i8")
@@ -48,8 +48,7 @@ def sift(
     # part measures rows of its own, and short codes leave more of those.
     are_few = queries <= (1 if is_short else 4) * threads
     parts = threads if are_few and size > CACHED_BYTES // 2 else 1
-    # Short codes make long lists, so fewer queries share a pass unless reading them is slow.
-    most = SHORT_BLOCK if is_short and size < CACHED_BYTES else BLOCK
+    most = SMALL_BLOCK if size < CACHED_BYTES else BLOCK
     room = 3 * kept_for(wanted) if is_short else 8 * wanted
     block = min(most, math.ceil(queries * parts / threads))
     distances = np.empty((queries, parts, wanted))
@@ -100,7 +99,7 @@ def _sift(
     lowest, past = first // TILE, (first + len(keys) + TILE - 1) // TILE
     run = max(1, STRETCH // codes[0].size)
     stretches = (past - lowest + run - 1) // run
-    stride = scattering_stride(stretches)
+    stride, per_tile = scattering_stride(stretches), parts / (past - lowest)
     for task in range(start, stop):
         part, top = task % parts, task // parts * len(own)
         count, seen = min(len(own), len(points) - top), 0
@@ -122,10 +121,10 @@ def _sift(
                 held.tiles[slot], seen = tile, seen + 1
                 if seen >= slots or (tile == last and visit + parts >= stretches):
                     if seen <= slots:
-                        set_first_limits(block, held, seen, seen * parts / (past - lowest))
-                    list_close(block, held, slot + 1)
+                        set_first_limits(block, held, seen, seen * per_tile)
+                    list_close(block, held, slot + 1, seen * per_tile)
         for j in range(count):
-            shorten(block, j, np.int64(0))  # A literal would have it all compiled again.
+            shorten(block, j, np.int64(0), 1.0)  # A literal would compile it all again.
             heap.unload(squares[j], found[j], distances[top + j, part], indices[top + j, part])
 
 
