@@ -202,12 +202,14 @@ def _scan(
             visits = range(homes[queries[0], 0], homes[queries[-1], 0] + 1)
         for visit in visits:
             count, cell = _activate(points, queries, homes, cells, visit, space)
+            if not count:
+                continue
             size, is_bounded, scale = len(cell) or len(keys), count > UNBOUNDED_QUERIES, 1.0
             if is_bounded:
                 scale = load_queries(points, keys, metric, queries, count, cell, space)
             tiles, guesses = (size + TILE - 1) // TILE, may_guess and not (visit or len(cell))
             stride = scattering_stride(tiles)
-            for turn in range(part, tiles if count else 0, parts):
+            for turn in range(part, tiles, parts):
                 top, upcoming = turn * stride % tiles * TILE, (turn + parts) * stride % tiles * TILE
                 height = _list_rows(cell, size, top, upcoming, space.rows)
                 if not is_bounded:
