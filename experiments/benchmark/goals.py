@@ -98,6 +98,8 @@ def on_real_embeddings(folder: Path) -> Iterator[Row]:
     for keys in (train.inputs, copies):
         labels = train.targets.repeat(len(keys) // len(train.inputs))
         heads = filled(keys, labels, num_classes=INTENTS), filled(keys, targets_for(len(keys)))
+        for head in heads:
+            head(queries)  # Both sides are timed with their index built.
         searches = [peers.faiss_search(keys, name) for name in ("Flat", peers.PANORAMA)]
         for count, goal in ((1, 1), (8, 2), (256, 4)):
             batches = queries.split(count)
