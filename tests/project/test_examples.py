@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import timm
+from huggingface_hub import constants as hub
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -20,7 +21,9 @@ def printed(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_frozen_encoder(printed):
+def test_frozen_encoder(printed, monkeypatch):
+    # The hub's client overflows on a timeout of years, which is how some set "no limit".
+    monkeypatch.setattr(hub, "HF_HUB_ETAG_TIMEOUT", min(hub.HF_HUB_ETAG_TIMEOUT, 24 * 3600))
     try:
         timm.create_model("resnet18.a1_in1k", pretrained=True)
     except OSError as error:
