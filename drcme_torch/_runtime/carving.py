@@ -1,4 +1,4 @@
-"""Several scratch arrays in one allocation, which costs each thread a tenth as much to make."""
+"""Several scratch arrays in one allocation, since each thread needs its own on every call."""
 
 import functools
 import math
@@ -8,7 +8,8 @@ import numpy as np
 from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
+
+from .llvm import arrays_of
 
 ALIGNMENT = 64
 
@@ -30,9 +31,7 @@ def carver(*dtypes: Any) -> tuple[Any, Any]:
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             word, arrays = cgutils.intp_t, []
-            end = builder.ptrtoint(
-                context.make_array(memory)(context, builder, values[0]).data, word
-            )
+            end = builder.ptrtoint(arrays_of(context, builder, signature, values, 1)[0].data, word)
             for kind, size, shape in zip(
                 kinds, sizes, cgutils.unpack_tuple(builder, values[1]), strict=True
             ):
@@ -41,7 +40,9 @@ def carver(*dtypes: Any) -> tuple[Any, Any]:
                 for length in reversed(cgutils.unpack_tuple(builder, shape)):
                     strides.insert(0, builder.mul(strides[0], length))
                 data = builder.inttoptr(start, array.data.type)
-                populate_array(array, data, shape, strides[1:], size, meminfo=None)
+                context.populate_array(
+                    array, data=data, shape=shape, strides=strides[1:], itemsize=size, meminfo=None
+                )
                 arrays.append(array._getvalue())
                 end = builder.add(start, strides[0])
             return context.make_tuple(builder, kinds, arrays)

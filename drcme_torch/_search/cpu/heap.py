@@ -26,9 +26,11 @@ def clear(squares: ndarray, rows: ndarray, radius: float) -> None:
 def offer(squares: ndarray, rows: ndarray, square: float, row: int) -> None:
     """Keep this row in place of the farthest, if it is nearer."""
     wanted = len(squares) - SLOTS
+    if square >= squares[0]:
+        return
     if wanted <= SHORT_LIST:
         shift_in(squares, rows, wanted, square, row)
-    elif square < squares[0]:
+    else:
         _sink(squares, rows, wanted, square, row)
 
 
@@ -40,8 +42,7 @@ def offer_all(
     wanted, spare = len(squares) - SLOTS, len(squares) - 1
     if count > 4 * (wanted + SLOTS) or wanted > SHORT_LIST or squares[wanted - 1] < _EMPTY:
         for i in range(count):
-            if new[i] < squares[0]:
-                offer(squares, rows, new[i], np.int64(new_rows[i]))
+            offer(squares, rows, new[i], np.int64(new_rows[i]))
         return
     # In an empty list, a row's place is the number of nearer ones, or the next that ties left free.
     count_less(new, ranks, count)
