@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime.pages import new_zeros
+
 GROWTH = 1.5
 # Even a storage that was filled at once has this share to spare, for the rows that edits bring.
 LEAST_ROOM = 1 / 64
@@ -32,12 +34,12 @@ class Window(NamedTuple):
     ) -> Window:
         """A copy of the rows, or of those picked, in a storage of at least this size."""
         count, rows = len(rows if picks is None else picks), rows.to(dtype or rows.dtype)
-        storage = rows.new_empty((max(size, int(count * (1 + LEAST_ROOM))), *rows.shape[1:]))
+        # Zeros, since whoever saves a view saves its storage.
+        storage = new_zeros(rows, (max(size, int(count * (1 + LEAST_ROOM))), *rows.shape[1:]))
         if picks is None:
             storage[:count] = rows
         else:
             torch.index_select(rows, 0, picks, out=storage[:count])
-        storage[count:] = 0  # Whoever saves a view saves its storage.
         return cls(storage, 0, count)
 
     @property

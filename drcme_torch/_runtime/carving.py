@@ -10,8 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .llvm import arrays_of
-
-ALIGNMENT = 64
+from .pages import ALIGNMENT
 
 
 def carver(*dtypes: Any) -> tuple[Any, Any]:

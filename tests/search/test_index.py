@@ -34,13 +34,13 @@ def coded_by(storage, rows, distance, axes=0):
     queries=st.sampled_from([1, 3, 9, 70, 150]),
     rows=st.sampled_from([1, 63, 130, 700, 3000]),
     first=st.sampled_from([0, 5, 200]),
-    width=st.sampled_from([1, 13, 70]),
+    width=st.sampled_from([1, 13, 70, shortlists.WIDE + 2]),
     wanted=st.integers(1, 40) | st.just(600),
     distance=st.sampled_from(["euclidean", "cosine"]),
     dtype=st.sampled_from([torch.float32, torch.float64]),
     layout=st.sampled_from(list(LAYOUTS)),
     allowed=st.sampled_from([1, 0.5, 0.01]),
-    axes=st.sampled_from([0, 0, 11, 64, 70]),
+    axes=st.sampled_from([0, 0, 8, 64, 68]),
 )
 def test_the_codes_find_what_brute_force_finds(
     queries, rows, first, width, wanted, distance, dtype, layout, allowed, axes
@@ -51,7 +51,7 @@ def test_the_codes_find_what_brute_force_finds(
     keys, points, wanted = storage[first:-9], points.double(), min(wanted, rows)
     mask = torch.rand(queries, rows) < allowed
     expected = DISTANCES[distance](points, keys.double()).where(mask, FAR)
-    coded = coded_by(storage, first + 1 + rows // 2, distance, min(axes, width))
+    coded = coded_by(storage, first + 1 + rows // 2, distance, min(axes, width // 4 * 4))
     for stop in (rows // 2, len(storage)):
         coded.cover(storage, stop)
     points = torch.nn.functional.normalize(points, eps=1e-99) if distance == "cosine" else points

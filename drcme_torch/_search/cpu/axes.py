@@ -18,7 +18,7 @@ from .codes import LARGEST, Codes, Frame
 from .scan import NO_EXCLUSIONS
 from .shortlists import GUESSED, LEAST_WANTED
 from .sift import sift
-from .simd_bytes import MAX_AXES
+from .simd_bytes import MAX_AXES, SUMS_IN_16_BITS
 
 # With a third as many axes as coordinates, the whole index stays within half of the keys' memory.
 # For wider keys the trial would take too much of its own.
@@ -28,8 +28,10 @@ MEASURING = 30  # For one coordinate of a row,
 CACHED_BYTES = 2**25  # and half as much again among more keys than this.
 LISTING = 20_000  # To keep the longer list, for each row that is wanted.
 PROJECTING = 5  # For one coordinate of a query along one axis.
+FEW_QUERIES = 16
 MARGIN = 1.25  # These are rough, and a small gain is not worth the memory.
-ROUNDING = 0.002  # A short code's error, for each unit of its length and of the root of its width.
+# A short code's error, for each unit of its length and of the root of its width.
+ROUNDING = 0.002 if SUMS_IN_16_BITS else 0.001
 
 
 class Balance(NamedTuple):
@@ -39,8 +41,8 @@ class Balance(NamedTuple):
     added: float
 
     def gain(self, rows: int, wanted: int, queries: int) -> float:
-        # With VNNI, a batch reads codes about four times as cheaply.
-        price = 1 / min(queries, 4) if HAS_VNNI else 1
+        # A few queries wait for the memory. With VNNI, more of them read codes at half the price.
+        price = 0.5 if HAS_VNNI and queries > FEW_QUERIES else 1
         return rows * self.saved * price - max(wanted, LEAST_WANTED) * self.added * MARGIN
 
 

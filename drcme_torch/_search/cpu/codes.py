@@ -9,12 +9,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy import ndarray
 from torch import Tensor
 
 from ..._runtime.compiling import compiled, kernel
 from ..._runtime.kernels import launch
+from ..._runtime.pages import zeros
 from ..distances import unit_length
 from .packing import COSINE, inverse_length
 from .simd_bytes import KEY_RANGE
@@ -27,7 +27,7 @@ LARGEST, UNBOUNDED = 1e15, 1e30
 
 
 class Frame(NamedTuple):
-    """What a code is relative to. Only short codes have axes."""
+    """What a code is relative to. Only short codes have axes, and then a multiple of four."""
 
     centre: ndarray
     unit: float
@@ -49,9 +49,7 @@ class Codes:
         self.metric, self.frame, self.first, self.stop = metric, frame, first, first
         tiles, groups = -(-len(storage) // TILE), -(-(len(frame.axes) or storage.shape[1]) // GROUP)
         self.width, shape = groups * GROUP, (tiles, groups, TILE, GROUP)
-        # Torch aligns its memory to the vectors' size.
-        self.codes = torch.zeros(shape, dtype=torch.uint8, device="cpu").numpy()
-        self.fields = torch.zeros(tiles, 3, TILE, dtype=torch.float32, device="cpu").numpy()
+        self.codes, self.fields = zeros(shape, np.uint8), zeros((tiles, 3, TILE), np.float32)
 
     def cover(self, storage: Tensor, stop: int) -> None:
         """Encode the rows up to `stop` that have no code yet."""
@@ -125,11 +123,14 @@ def _project(vector: ndarray, unit: float, axes: ndarray, narrow: ndarray) -> fl
     for c in range(len(vector)):
         narrow[c] = own = vector[c] * inverse
         square += own * own
-    for a in range(len(axes)):
-        axis, total = axes[a], np.float32(0)
+    for a in range(0, len(axes), 4):  # Four sums at once keep the processor busy.
+        some = axes[a : a + 4]
+        first = second = third = fourth = np.float32(0)
         for c in range(len(vector)):
-            total += axis[c] * narrow[c]
-        vector[a] = total * unit
+            first, second = first + some[0, c] * narrow[c], second + some[1, c] * narrow[c]
+            third, fourth = third + some[2, c] * narrow[c], fourth + some[3, c] * narrow[c]
+        for i, total in enumerate((first, second, third, fourth)):
+            vector[a + i] = total * unit
     # One float32 rounding for each term of a sum, and a few for the vector and for the axes.
     return math.sqrt(square * len(axes)) * (len(vector) + 8) * 1.01 * 2.0**-24
 

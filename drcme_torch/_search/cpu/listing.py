@@ -71,6 +71,8 @@ def _hide(block: Block, held: Held, slots: int) -> None:
 def list_close(block: Block, held: Held, slots: int, share: float) -> None:
     """List the rows of the held tiles whose lower bound is within each query's limit."""
     fields, marks, full = block.fields, held.marks, block.lists.shape[2] - OVERFLOW
+    if block.is_short:  # Their first limit lets many rows pass, so it is lowered early.
+        full = min(full, 3 * enough_for(block, share))
     for slot in range(slots):
         top, errors = held.tiles[slot] * TILE, held.key_fields[held.tiles[slot], ERROR]
         used = _bits_below(block.first + len(block.keys) - top) ^ _bits_below(block.first - top)

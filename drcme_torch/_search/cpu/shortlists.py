@@ -16,6 +16,7 @@ from .simd_codes import LIMIT
 from .simd_lists import LOWER, ROW, UPPER, copy_between, count_within
 
 AHEAD = 8  # Rows that are fetched before they are measured.
+WIDE = 128  # A key of this width costs enough to measure that it pays to do so in two batches.
 NO_LIMIT = 10 * UNBOUNDED
 # Short codes keep this many rows for each that is wanted, and take it that so many are wanted.
 GUESSED, LEAST_WANTED = 12, 32
@@ -76,6 +77,8 @@ def shorten(block: Block, j: int, most: int, share: float) -> None:
     length = copy_between(entries, entries, length, -NO_LIMIT, fields[LIMIT])
     if length <= most:
         block.lengths[j] = length
+    elif not most and block.keys.shape[1] >= WIDE:
+        _measure_likeliest_first(block, j, length)
     elif block.is_short:  # They cannot tell these rows apart, and from here on list none.
         fields[LIMIT], block.measured[j] = -NO_LIMIT, np.inf
     else:
@@ -96,12 +99,13 @@ def _without_hidden(block: Block, j: int) -> int:
 
 @compiled
 def _measure_likeliest_first(block: Block, j: int, length: int) -> None:
-    """The query is given up unless two batches of rows confirm its guessed limit."""
+    """In batches. With short codes, the query is given up unless two confirm its guessed limit."""
     entries, picked, batch = block.lists[j], block.lists[-1], max(block.wanted, LEAST_WANTED)
-    guess = block.fields[j, LIMIT]
+    guess = block.fields[j, LIMIT] if block.is_short else np.float32(NO_LIMIT)
+    extra = batch // 2 if block.is_short else 2
     is_sure = limit_of(block.squares[j], block.unit) <= guess
     while length and (is_sure or block.measured[j] < 2 * batch):
-        reach = reach_of(entries[LOWER], length, np.float32(NO_LIMIT), batch, batch // 2)
+        reach = reach_of(entries[LOWER], length, np.float32(NO_LIMIT), batch, extra)
         count = copy_between(entries, picked, length, -NO_LIMIT, reach)
         _measure(block, j, picked[ROW].view(np.int32), count)
         length = copy_between(entries, entries, length, reach, block.fields[j, LIMIT])

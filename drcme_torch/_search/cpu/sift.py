@@ -14,7 +14,7 @@ import torch
 from numpy import ndarray
 
 from ..._runtime.carving import carver
-from ..._runtime.compiling import HAS_AVX2, compiled, kernel
+from ..._runtime.compiling import HAS_AVX2, HAS_VNNI, compiled, kernel
 from ..._runtime.kernels import launch
 from . import heap
 from .codes import Codes, Frame, encode
@@ -28,7 +28,9 @@ from .simd_codes import ERROR, GROUP, LIMIT, OFFSET, SCALE, SQUARE, TILE, find_s
 BLOCK, SMALL_BLOCK = 64, 16  # Queries that share one pass over the codes,
 TOGETHER = 4 if HAS_AVX2 else 1  # and one load of them, as far as the registers allow.
 HELD = 2**17  # Squares that a thread holds, of the first rows, to set the first limits by.
-CACHED_BYTES = 2**22  # Codes that are quick to read again. A small block then holds more rows.
+# Codes that take less time to read again than to multiply. A small block then holds more rows.
+CACHED_BYTES = 2**21 if HAS_VNNI else 2**22
+SHARED_BYTES = 2**21  # From so many on, it pays to share the codes out among the threads.
 STRETCH = 2**15  # Bytes of codes that are read in order, which lets the processor fetch ahead.
 # The arrays of a `Block` from its codes on, and then those of `Held` from its squares on.
 _bytes_for, _carved = carver("i1", "f4", "i8", "f8", "i8", "f4", "f8", "f4", "i8", "i8")
@@ -47,7 +49,7 @@ def sift(
     # A few queries would each read all the codes, so the threads share out the codes instead. Each
     # part measures rows of its own, and short codes leave more of those.
     are_few = queries <= (1 if is_short else 4) * threads
-    parts = threads if are_few and size > CACHED_BYTES // 2 else 1
+    parts = threads if are_few and size > SHARED_BYTES else 1
     most = SMALL_BLOCK if size < CACHED_BYTES else BLOCK
     room = 3 * kept_for(wanted) if is_short else 8 * wanted
     block = min(most, math.ceil(queries * parts / threads))
