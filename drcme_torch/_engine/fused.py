@@ -1,9 +1,9 @@
 """The usual call as a search and one kernel, in place of dozens of tensor operations.
 
-The usual call asks a bank, or one set of float32 rows, for class or scalar estimates. It needs no
-gradient but the queries'. It has the default or tuned settings, or for scalars the paper's k and
-rho, and any mask or tags leave every query the same k. Anything else takes the general path's
-checks and search, which also report bad input.
+The usual call asks a bank, or one set of float32 rows or precomputed distances, for class or scalar
+estimates. It needs no gradient but the queries'. It has the default or tuned settings, or for
+scalars the paper's k and rho, and any mask or tags leave every query the same k. Anything else
+takes the general path's checks and search, which also report bad input.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .._inputs.checks import all_finite, are_classes, check_vectors
+from .._inputs.checks import all_finite, are_classes, check_vectors, working_dtype
 from .._inputs.layout import usable_range
 from .._inputs.options import Options
 from .._inputs.request import Support
@@ -37,21 +37,20 @@ def estimate(
     queries: Tensor, support: Support, options: Options, general: General
 ) -> Tensor | None:
     """The estimate, or None if this is not the usual call. `general` answers unusual queries."""
-    if not _is_usual(queries, support) or options.balanced or options.distance not in METRICS:
+    if options.balanced or not _is_usual(queries, support, options):
         return None
     keys, targets = support.keys, support.targets
-    assert keys is not None
-    most = targets.shape[0]
+    most, dtype = targets.shape[0], working_dtype(queries, targets) if keys is None else keys.dtype
     if support.hides_rows:
         least, most = usable_range(queries, support)
-        plan, most = shared_plan(options, least, most, keys.dtype), least - 1
+        plan, most = shared_plan(options, least, most, dtype), least - 1
     else:
-        plan = plan_of(options, most, keys.dtype)
+        plan = plan_of(options, most, dtype)
     if plan is None or not (support.checked or _has_good_values(support, options)):
         return None
     if support.weights is not None and not as_array(support.weights).all():
         return None  # A row that weighs nothing must be masked.
-    if queries.dtype is torch.float64:
+    if queries.dtype is torch.float64 and keys is not None:
         check_vectors("queries", queries)
     if queries.ndim == 2 and targets.ndim == 1 and options.quantile is None:
         return _estimate(queries, support, options, plan, general, plan.wanted, most)
@@ -103,20 +102,43 @@ def _estimate(
     return result
 
 
-def _is_usual(queries: Tensor, support: Support) -> bool:
-    keys, targets = support.keys, support.targets
+def _is_usual(queries: Tensor, support: Support, options: Options) -> bool:
+    targets = support.targets
     return (
-        type(queries) is type(keys) is type(targets) is Tensor
-        and (support.checked or (support.weights is None and _is_like_a_bank(keys, targets)))
-        and ((queries.is_cpu and keys.is_cpu) or queries.device == keys.device)
-        and queries.layout is torch.strided
+        type(queries) is type(targets) is Tensor
+        and queries.layout is targets.layout is torch.strided
+        and ((queries.is_cpu and targets.is_cpu) or queries.device == targets.device)
         and queries.dtype in _QUERY_DTYPES
         and targets.dtype in _TARGET_DTYPES
         and queries.ndim > 0
+        and (targets.ndim == 1 or targets.shape[1:] == (1,))
+        and not targets.requires_grad
+        and (support.checked or support.weights is None)
+        and _can_search(queries, support, options)
+    )
+
+
+def _can_search(queries: Tensor, support: Support, options: Options) -> bool:
+    keys, distance = support.keys, options.distance
+    if distance in METRICS:
+        is_plain = not support.hides_rows or _hides_plainly(queries, support)
+        return is_plain and _has_usual_keys(queries, support)
+    if not queries.is_cpu or support.hides_rows or support.key_rows is not None:
+        return False
+    if distance == "precomputed":
+        return keys is None and queries.shape[-1] == support.targets.shape[0] > 0
+    # A callable may have parameters of its own.
+    is_fixed = callable(distance) and not torch.is_grad_enabled()
+    return is_fixed and _has_usual_keys(queries, support) and all_finite(queries)
+
+
+def _has_usual_keys(queries: Tensor, support: Support) -> bool:
+    keys = support.keys
+    return (
+        type(keys) is Tensor
+        and (support.checked or _are_like_a_banks(keys, support.targets))
         and queries.shape[-1] == keys.shape[1]
-        and (targets.ndim == 1 or targets.shape[1] == 1)
-        and not (keys.requires_grad or targets.requires_grad)
-        and (not support.hides_rows or _hides_plainly(queries, support))
+        and not keys.requires_grad
     )
 
 
@@ -133,21 +155,21 @@ def _hides_plainly(queries: Tensor, support: Support) -> bool:
     )
 
 
-def _is_like_a_bank(keys: Tensor, targets: Tensor) -> bool:
+def _are_like_a_banks(keys: Tensor, targets: Tensor) -> bool:
     return (
-        keys.layout == targets.layout == torch.strided
+        keys.layout is torch.strided
         and keys.dtype is torch.float32
         and keys.ndim == 2
         and keys.numel() > 0
         and keys.is_contiguous()
-        and targets.device == keys.device
-        and targets.shape in ((len(keys),), (len(keys), 1))
+        and keys.device == targets.device
+        and keys.shape[0] == targets.shape[0]
     )
 
 
 def _has_good_values(support: Support, options: Options) -> bool:
     keys, targets, count = support.keys, support.targets, options.num_classes
-    if keys is None or not all_finite(keys):
+    if keys is not None and not all_finite(keys):
         return False
     if count is None:
         return all_finite(targets)

@@ -16,6 +16,7 @@ from .._runtime.arrays import Array, as_array, library_of
 from .._runtime.compiling import kernel_with_nan
 from .._runtime.first_order import refuse_second_derivative
 from .._search import gpu, searched
+from .._search.blocks import least_given
 from .._search.cpu.packing import METRICS
 from .._search.cpu.pull import pulled
 from .._search.cpu.scan import NO_EXCLUSIONS, Exclusions
@@ -34,18 +35,23 @@ def answered(
 ) -> tuple[Tensor, ndarray] | None:
     """The estimates, and the kernel's verdict on each. None if the kernels cannot take the call."""
     keys, distance = support.keys, options.distance
-    assert keys is not None
     dtype = working_dtype(queries, keys, support.targets)
     if distance == "cosine" and arrays.on_host(queries):  # The GPU's kernels scale them.
         queries = placed(queries, options)
     queries = widened(queries).contiguous()
     points = as_array(queries)
-    if (nearest := _nearest(points, keys, support, options, wanted, radii)) is None:
+    if keys is not None and distance in METRICS:
+        nearest = _nearest(points, keys, support, options, wanted, radii)
+    else:
+        nearest = least_given(queries, keys, wanted, options)
+    if nearest is None:
         return None
-    distances, slots, rows = nearest
+    distances, slots = nearest
+    rows = slots if support.key_rows is None else as_array(support.key_rows)[slots]
     targets, weights = as_array(support.targets).ravel(), NOTHING
-    is_wide = dtype is torch.float64
-    if is_wide and not max(float(distances.max()), float(abs(targets[rows]).max())) <= LARGEST:
+    if (dtype is torch.float64 or callable(distance)) and distances.max() > LARGEST:
+        return None
+    if support.targets.dtype is torch.float64 and abs(targets[rows]).max() > LARGEST:
         return None
     if (
         support.weights is not None
@@ -58,7 +64,8 @@ def answered(
     found = Found(distances, rows, targets, weights, wanted == targets.shape[0])
     result, verdicts, slopes = answer(plan, found, dtype, wants_gradient)
     if wants_gradient:
-        result = _Answered.apply(queries, keys, (result, _copy(points), distance, slots, slopes))
+        points = points if keys is None else _copy(points)  # Of distances, only the shape is used.
+        result = _Answered.apply(queries, keys, (result, points, distance, slots, slopes))
     return result, received(verdicts, distances)
 
 
@@ -69,8 +76,8 @@ def _nearest(
     options: Options,
     wanted: int,
     radii: ndarray | None,
-) -> tuple[Array, Array, Array] | None:
-    """Their distances, their keys and their rows. `radii` only save the CPU some work."""
+) -> tuple[Array, Array] | None:
+    """Their distances and their keys. `radii` only save the CPU some work."""
     hidden = _hidden(points, support)
     if type(points) is ndarray:
         given, points = points, np.empty(points.shape)
@@ -78,13 +85,10 @@ def _nearest(
             return None
         exclusions = Exclusions(**hidden) if hidden else NO_EXCLUSIONS
         exclusions = exclusions if radii is None else exclusions._replace(radii=radii)
-        distances, slots = searched(points, keys, wanted, options, exclusions, support.index)
-    elif gpu.serves(points, keys, options.distance, wanted):
-        is_cosine = options.distance == "cosine"
-        distances, slots = gpu.kernels().search(points, keys, wanted, is_cosine, **hidden)
-    else:
+        return searched(points, keys, wanted, options, exclusions, support.index)
+    if not gpu.serves(points, keys, options.distance, wanted):
         return None
-    return distances, slots, slots if support.key_rows is None else hidden["key_tags"][slots]
+    return gpu.kernels().search(points, keys, wanted, options.distance == "cosine", **hidden)
 
 
 @kernel_with_nan
@@ -118,7 +122,7 @@ class _Answered(torch.autograd.Function):
     """An estimate as a function of its queries. No write to the bank changes what it has read."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, state: tuple[Any, ...]) -> Tensor:
+    def forward(ctx: Any, queries: Tensor, keys: Tensor | None, state: tuple[Any, ...]) -> Tensor:
         ctx.save_for_backward(keys)
         result, *ctx.state = state
         return result
@@ -128,6 +132,10 @@ class _Answered(torch.autograd.Function):
         refuse_second_derivative()
         (keys,), (points, distance, slots, slopes) = ctx.saved_tensors, ctx.state
         found = slopes.found.distances, slots, slopes.times(grad)
+        if keys is None:
+            by_distances = np.zeros(points.shape, points.dtype)
+            by_distances[np.arange(len(slots))[:, None], slots] = found[2]
+            return torch.from_numpy(by_distances), None, None
         if type(points) is not ndarray:
             return gpu.kernels().pulled(points, keys, distance, *found), None, None
         return pulled(points, keys.numpy(), METRICS.index(distance), *found, False)[0], None, None

@@ -3,14 +3,17 @@
 from typing import Any
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
-from .._inputs.checks import check_nonnegative, widened
+from .._inputs.checks import check_nonnegative
+from .._inputs.options import Options
 from .._inputs.request import Request
+from .._runtime.devices import without_autocast
 from .._runtime.elementwise import fixed
 from .cpu.given import least_of
 from .cpu.heap import FAR
-from .distances import length, placed
+from .distances import ROUNDING, called, length, placed
 
 BLOCK_NUMBERS = 2**23
 SPARE_ROWS = 8
@@ -41,6 +44,21 @@ def with_gradient(request: Request, distances: Tensor, indices: Tensor) -> Tenso
     return distances + (again - again.detach())
 
 
+def least_given(
+    points: Tensor, keys: Tensor | None, wanted: int, options: Options
+) -> tuple[ndarray, ndarray] | None:
+    """On the CPU, the least precomputed distances, or a callable's. None if any is not valid."""
+    if keys is None:
+        least, rows, are_valid = least_of([fixed(points).numpy()], points.shape, wanted)
+    else:
+        step, shape = max(wanted, _rows_to_call_on(points)), (points.shape[0], keys.shape[0])
+        blocks = keys.split(step) if step < shape[1] else [keys]
+        arrays = (fixed(called(points, block, options)).contiguous().numpy() for block in blocks)
+        with without_autocast(points):
+            least, rows, are_valid = least_of(arrays, shape, wanted, -ROUNDING)
+    return (least, rows) if are_valid else None
+
+
 def _by_product(request: Request) -> bool:
     is_shared = request.keys is not None and request.keys.is_shared
     return is_shared and request.options.distance in ("euclidean", "cosine")
@@ -59,7 +77,8 @@ def _lowest_bounds(request: Request, wanted: int, dtype: torch.dtype) -> tuple[T
     blocks = [slice(start, start + step) for start in range(0, request.rows, step)]
     if request.points.is_cpu and not _by_product(request):
         given = (fixed(_hidden(request, b, _distances(request, b))).contiguous() for b in blocks)
-        least, places = least_of((part.numpy() for part in given), len(request), wanted)
+        arrays, shape = (part.numpy() for part in given), (len(request), request.rows)
+        least, places, _ = least_of(arrays, shape, wanted)
         return torch.from_numpy(least), torch.from_numpy(places)
     best = request.points.new_empty(len(request), 0, dtype=torch.float64)
     rows = best.long()
@@ -83,8 +102,12 @@ def _block_rows(request: Request) -> int:
         is_copied = request.mask is not None or request.query_tags is not None
         return BLOCK_NUMBERS // queries if is_copied else request.rows
     if callable(request.options.distance) or not request.keys.is_shared:
-        return min(MOST_DIFFERENCES // width, BLOCK_NUMBERS) // queries
+        return _rows_to_call_on(request.points)
     return BLOCK_NUMBERS // max(queries, width)
+
+
+def _rows_to_call_on(points: Tensor) -> int:
+    return min(MOST_DIFFERENCES // points.shape[1], BLOCK_NUMBERS) // points.shape[0]
 
 
 def _hidden(request: Request, block: slice, bounds: Tensor) -> Tensor:
@@ -128,8 +151,7 @@ def _distances(request: Request, block: slice) -> Tensor:
     keys = request.keys.block(block)
     if callable(request.options.distance):
         distances = _call(request, keys)
-        # A formula such as 1 - cos rounds a little below 0.
-        check_nonnegative("the distance's result", distances, rounding=1e-5)
+        check_nonnegative("the distance's result", distances, rounding=ROUNDING)
         return distances
     points, keys = placed(request.points, request.options), placed(keys, request.options)
     if not request.keys.is_shared:
@@ -167,14 +189,7 @@ def _call_on_union(request: Request, indices: Tensor) -> Tensor:
 
 
 def _call(request: Request, keys: Tensor) -> Tensor:
-    distance = request.options.distance
-    assert callable(distance)
-    dtype = torch.promote_types(request.points.dtype, keys.dtype)
-    groups = request.points.to(dtype).chunk(len(keys))
-    result = torch.cat([distance(*pair) for pair in zip(groups, keys.to(dtype), strict=True)])
-    if result.shape != (len(request), keys.shape[1]):
-        raise ValueError(
-            f"distance must return shape (Q, N) = {(len(request), keys.shape[1])}, "
-            f"got {tuple(result.shape)}"
-        )
-    return widened(result)
+    """To (S, n, D) keys."""
+    pairs = zip(request.points.chunk(len(keys)), keys, strict=True)
+    results = [called(*pair, request.options) for pair in pairs]
+    return results[0] if len(results) == 1 else torch.cat(results)

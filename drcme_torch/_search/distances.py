@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
+from .._inputs.checks import widened
 from .._inputs.options import Options
+
+ROUNDING = 1e-5  # A callable such as 1 - cos may give this much less than 0.
 
 
 def placed(vectors: Tensor, options: Options) -> Tensor:
@@ -21,6 +24,18 @@ def unit_length(vectors: Tensor) -> Tensor:
 def length(differences: Tensor, options: Options) -> Tensor:
     """The distances that these differences of placed vectors stand for."""
     return torch.linalg.vector_norm(differences, _order(options), dim=-1)
+
+
+def called(points: Tensor, keys: Tensor, options: Options) -> Tensor:
+    """(Q, N), by the callable distance."""
+    assert callable(options.distance)
+    if points.dtype is not keys.dtype:
+        dtype = torch.promote_types(points.dtype, keys.dtype)
+        points, keys = points.to(dtype), keys.to(dtype)
+    result, shape = options.distance(points, keys), (points.shape[0], keys.shape[0])
+    if result.shape != shape:
+        raise ValueError(f"distance must return shape (Q, N) = {shape}, got {tuple(result.shape)}")
+    return widened(result)
 
 
 def pairwise(points: Tensor, keys: Tensor, options: Options) -> Tensor:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import drcme_torch
-from drcme_torch import DRCMELayer
+from drcme_torch import DRCMELayer, _search
 from drcme_torch._engine import entry, fused, fused_found, widening
 
 KINDS = [{}, {"quantile": 0.3}, {"quantile": [0.8]}, {"num_classes": 3}, {"num_classes": 900}]
@@ -265,6 +265,53 @@ def test_the_kernels_serve_other_inputs_to_float64_rounding(name, kind, rule, le
         expected = with_gradients(call, tensors)
     torch.testing.assert_close(found[0], expected[0], atol=1e-11, rtol=1e-11)
     torch.testing.assert_close(found[1:], expected[1:], atol=1e-8, rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"), [*itertools.product(KINDS, RULES[:1]), ({}, PAPERS_RULES[0])], ids=str
+)
+@pytest.mark.parametrize("rows", [12, 700])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_the_usual_call_takes_given_distances(kind, rule, rows, dtype, monkeypatch):
+    monkeypatch.setattr(_search.blocks, "MOST_DIFFERENCES", 30_000)
+    (keys, targets), queries = data_for(kind, rows, 5), torch.randn(4, 9, 5)
+    distance, weights = partial(torch.cdist, p=3), torch.rand(rows) + 0.1
+    head = DRCMELayer(5, distance=distance, **kind, **rule).eval()
+    head.bank.add(keys, targets, weights=weights)
+    given = partial(drcme_torch.drcme, keys=None, targets=targets, distance="precomputed")
+
+    def results():
+        found = with_gradient(partial(given, **kind, **rule), distance(queries, keys).to(dtype))
+        return *found, torch.no_grad()(head)(queries.to(dtype))
+
+    with on_tensors():
+        expected = results()
+    with mock.patch.object(entry, "_general", wraps=entry._general) as general:
+        found = results()
+    torch.testing.assert_close(found[::2], expected[::2], atol=1e-5, rtol=1e-5)
+    if dtype != torch.bfloat16:  # Its distances tie, and the gradient may go to either row.
+        torch.testing.assert_close(found[1], expected[1], atol=1e-4, rtol=1e-4)
+        assert sum(call.args[0].shape[:-1].numel() for call in general.call_args_list) < 10
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf, -0.1])
+@pytest.mark.parametrize("row", [0, 150, 299])
+def test_a_bad_distance_is_named_however_far_its_row(bad, row):
+    (keys, targets), distances = data_for({}, 300, 2), torch.rand(3, 300)
+    distances[2, row] = bad
+    with pytest.raises(ValueError, match=rf"precomputed.* \(index \(2, {row}\)\)"):
+        drcme_torch.drcme(distances, None, targets, distance="precomputed")
+    with torch.no_grad(), pytest.raises(ValueError, match="the distance's result must be"):
+        drcme_torch.drcme(keys[:3], keys, targets, distance=lambda *pair: distances)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("scale", [1e-200, 1e60])
+def test_a_callables_distances_may_be_of_any_size_and_round_below_zero(scale):
+    (keys, targets), distances = data_for({}, 300, 2), scale * torch.rand(3, 300).double()
+    distances[:, 7] = -1e-7
+    call = {"keys": keys, "targets": targets, "distance": lambda *pair: distances}
+    torch.testing.assert_close(drcme_torch.drcme(keys[:3], **call), drcme(keys[:3], **call))
 
 
 HIDDEN = {

@@ -310,7 +310,8 @@ def test_any_call_gives_a_consistent_solution(
     assert all(
         field.shape[: len(lead)] == lead and field.isfinite().all() for field in solution[:-1]
     )
-    assert torch.equal(solution.estimate, drcme(*data, **options))
+    # The kernels and the tensors sum in different orders, which shows in float64 alone.
+    torch.testing.assert_close(solution.estimate, drcme(*data, **options), atol=1e-14, rtol=1e-14)
     assert (solution.lower <= solution.upper + 1e-9).all()
     torch.testing.assert_close(solution.weights.sum(-1), torch.ones_like(solution.risk))
     beta = solution.estimate.argmax(-1) if name == "classes" else solution.estimate

@@ -70,12 +70,20 @@ def _sink(squares: ndarray, rows: ndarray, size: int, square: float, row: int) -
 
 
 @compiled
-def unload(squares: ndarray, rows: ndarray, distances: ndarray, indices: ndarray) -> None:
-    """Turn a max-heap of squares into ascending distances."""
+def drain(squares: ndarray, rows: ndarray, ascending: ndarray, indices: ndarray) -> None:
+    """Take a heap's entries out, in order."""
     rolled()
-    wanted = len(distances)
+    wanted = len(ascending)
     for last in range(wanted - 1, -1, -1):
         top = wanted - 1 - last if wanted <= SHORT_LIST else 0
-        distances[last], indices[last] = min(math.sqrt(squares[top]), FAR), rows[top]
+        ascending[last], indices[last] = squares[top], rows[top]
         if wanted > SHORT_LIST:
             _sink(squares, rows, last, squares[last], rows[last])
+
+
+@compiled
+def unload(squares: ndarray, rows: ndarray, distances: ndarray, indices: ndarray) -> None:
+    """Turn a heap of squares into ascending distances."""
+    drain(squares, rows, distances, indices)
+    for i in range(len(distances)):
+        distances[i] = min(math.sqrt(distances[i]), FAR)
