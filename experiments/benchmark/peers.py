@@ -1,11 +1,12 @@
 """What a user could write instead of the layer."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import cvxpy as cp
-import faiss
 import torch
 import torch.nn.functional as F
 from cvxpylayers.torch import CvxpyLayer
@@ -14,6 +15,8 @@ from torch import Tensor
 
 Head = Callable[[Tensor], Tensor]
 PANORAMA = "PCA{width},FlatL2Panorama8"
+# Faiss brings an old OpenBLAS, which takes a new processor for one from 2004 unless it is told.
+BLAS_CORES = {"AVX512": "SkylakeX", "AVX2": "Haswell"}
 
 
 def softmax_head(
@@ -67,6 +70,10 @@ def cone_head(keys: Tensor, targets: Tensor, k: int, rho_ratio: float, rows: int
 
 def faiss_search(keys: Tensor, name: str) -> Callable[[ndarray], Any]:
     """The search alone of an exact faiss index, for the N^(1/3) nearest rows."""
+    core = BLAS_CORES.get(torch.backends.cpu.get_cpu_capability())
+    with mock.patch.dict(os.environ, {"OPENBLAS_CORETYPE": core} if core else {}):
+        import faiss
+
     index = faiss.index_factory(keys.shape[1], name.format(width=keys.shape[1]))
     index.train(keys.numpy())
     index.add(keys.numpy())
