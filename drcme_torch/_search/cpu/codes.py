@@ -12,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
-from ..._runtime.compiling import compiled, kernel
+from ..._runtime.compiling import compiled, inlined, kernel
 from ..._runtime.kernels import launch
 from ..._runtime.pages import zeros
 from ..distances import unit_length
@@ -89,20 +89,18 @@ def _rounded(
     spare: ndarray, width: int, lost: float, frame: Frame, limits: tuple[int, float], code: ndarray
 ) -> tuple[float, float, float]:
     """The part that is compiled once for vectors of every dtype."""
-    (_, unit, axes), (most, longest), largest = frame, limits, 0.0
-    for c in range(width):
-        largest = max(largest, abs(spare[c]))
+    (_, unit, axes), (most, longest), largest = frame, limits, _largest(spare[:width])
     if not unit / LARGEST < largest < unit * LARGEST:
         for c in range(len(code)):
             code[c] = 0
         return 0.0, 0.0, UNBOUNDED if largest > unit else math.sqrt(width) / LARGEST
     if len(axes):
         lost += _project(spare[:width], unit, axes, spare[width:].view(np.float32))
-        width, largest, square = len(axes), unit / LARGEST, 0.0
+        width, square = len(axes), 0.0
         for c in range(width):
-            largest, own = max(largest, abs(spare[c])), spare[c] / unit
-            square += own * own
-        largest = max(largest, math.sqrt(square) * unit * most / longest)
+            square += (spare[c] / unit) ** 2
+        length = math.sqrt(square) * unit
+        largest = max(_largest(spare[:width]), unit / LARGEST, length * most / longest)
     step, inverse, squares, errors = largest / most, most / largest, 0.0, 0.0
     for c in range(width):
         exact = spare[c] * inverse
@@ -114,6 +112,15 @@ def _rounded(
     # The second term covers the float32 arithmetic of a distance.
     error = scale * (math.sqrt(errors) + math.sqrt(squares) * 2.0**-10)
     return scale, scale * scale * squares, error + lost
+
+
+@inlined
+def _largest(vector: ndarray) -> float:
+    """In size. Sizes are ordered as their bits are, and only a search of integers is vectorised."""
+    bits, most = vector.view(np.int64), 0
+    for c in range(len(bits)):
+        most = max(most, bits[c] & (2**63 - 1))
+    return np.int64(most).view(np.float64)
 
 
 @compiled

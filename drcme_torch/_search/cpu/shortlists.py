@@ -15,7 +15,7 @@ from .simd import LANES, prefetch
 from .simd_codes import LIMIT
 from .simd_lists import LOWER, ROW, UPPER, copy_between, count_within
 
-AHEAD = 8  # Rows that are fetched before they are measured.
+AHEAD, AHEAD_BYTES = 8, 2**12  # Rows are fetched before they are measured, up to either of these.
 WIDE = 128  # A key of this width costs enough to measure that it pays to do so in two batches.
 NO_LIMIT = 10 * UNBOUNDED
 # Short codes keep this many rows for each that is wanted, and take it that so many are wanted.
@@ -144,10 +144,11 @@ def _measure(block: Block, j: int, rows: ndarray, count: int) -> None:
     keys, point, metric, exact = block.keys, block.points[block.top + j], block.metric, block.spare
     for i in range(count):
         rows[i] -= block.first
-    for i in range(min(count, AHEAD)):
+    ahead = min(AHEAD, 1 + AHEAD_BYTES // keys.strides[0])
+    for i in range(min(count, ahead)):
         prefetch(keys[rows[i]])
     for i in range(count):
-        key, upcoming = keys[np.uintp(rows[i])], keys[np.uintp(rows[min(i + AHEAD, count - 1)])]
+        key, upcoming = keys[np.uintp(rows[i])], keys[np.uintp(rows[min(i + ahead, count - 1)])]
         exact[i] = square_between(point, key, upcoming, inverse_length(key, metric), metric)
     ranks = exact[len(exact) // 2 :].view(np.int64)
     heap.offer_all(block.squares[j], block.found[j], exact, rows, count, ranks)
