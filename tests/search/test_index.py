@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from drcme_torch import DRCMELayer
 from drcme_torch._inputs.options import Options
+from drcme_torch._runtime.compiling import kernel
 from drcme_torch._search import FAR, index
-from drcme_torch._search.cpu import bank_codes, codes, scan, shortlists, sift
+from drcme_torch._search.cpu import bank_codes, codes, heap, scan, shortlists, sift
 from drcme_torch._search.cpu.axes import shorter_frame
 from drcme_torch._search.cpu.cells import cells_of
 from drcme_torch._search.cpu.packing import METRICS
@@ -65,6 +66,29 @@ def test_the_codes_find_what_brute_force_finds(
     torch.testing.assert_close(distances, expected.topk(wanted, largest=False).values, **close)
     real = distances < FAR
     torch.testing.assert_close(distances[real], expected.gather(1, indices)[real], **close)
+
+
+@kernel
+def offered(values, radius, squares, rows, least, indices):
+    heap.clear(squares, rows, radius)
+    for row in range(len(values)):
+        heap.offer(squares, rows, values[row], row)
+    heap.drain(squares, rows, least, indices)
+
+
+@pytest.mark.parametrize("wanted", [1, 64, 65, 71, 72, 512, 513, 1024, 1025])
+@pytest.mark.parametrize("radius", [3, FAR])
+def test_every_kind_of_heap_keeps_the_least_within_its_radius(wanted, radius):
+    for count, digits in itertools.product([0, wanted // 2, wanted, 5 * wanted], [0, 9]):
+        drawn = (12 * torch.rand(count).double()).round(decimals=digits).numpy()
+        for values in drawn, np.sort(drawn), np.sort(drawn)[::-1].copy():
+            squares, least = np.empty(wanted + heap.SLOTS), np.empty(wanted)
+            rows, indices = (np.empty(len(each), np.int64) for each in (squares, least))
+            offered(values, float(radius), squares, rows, least, indices)
+            padded = np.append(values, [float(radius) ** 2] * wanted)
+            assert least.tolist() == sorted(padded)[:wanted]
+            real = indices[least < radius**2]
+            assert len(set(real)) == len(real) and (values[real] == least[: len(real)]).all()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -1,4 +1,8 @@
-"""A query's nearest rows so far: a max-heap of squared distances, with SLOTS spare entries."""
+"""A query's nearest rows so far: a max-heap of squared distances, with SLOTS spare entries.
+
+Most are descending lists, with any padding first. The last spare row then holds a count of entries
+that are known to be padding. In a binary heap it holds `BINARY`.
+"""
 
 import math
 
@@ -12,14 +16,19 @@ from .simd import SLOTS, count_less, shift_in
 FAR = 2.0**332  # The distance of padding: finite, so that it makes no NaN in a gradient.
 _EMPTY = FAR**2
 SHORT_LIST = 512  # Up to this length a sorted list is a faster heap than a binary one.
+SHIFTED_WHOLE = 64  # In a longer list it pays to find the part that a new row moves.
+BINARY = -1
 
 
 @compiled
 def clear(squares: ndarray, rows: ndarray, radius: float) -> None:
     """Fill it with padding at this distance, so that only nearer rows can enter."""
     rolled()
+    wanted, square = len(squares) - SLOTS, radius * radius
     for slot in range(len(squares)):
-        squares[slot], rows[slot] = radius * radius if slot < len(squares) - SLOTS else -1.0, 0
+        squares[slot], rows[slot] = square if slot < wanted else -1.0, 0
+    # A radius often leaves few rows, or rows that tie, and those move little of a list.
+    rows[-1] = wanted if wanted <= SHORT_LIST * (2 if square < FAR else 1) else BINARY
 
 
 @inlined
@@ -28,10 +37,21 @@ def offer(squares: ndarray, rows: ndarray, square: float, row: int) -> None:
     wanted = len(squares) - SLOTS
     if square >= squares[0]:
         return
-    if wanted <= SHORT_LIST:
+    if wanted <= SHIFTED_WHOLE or not rows[-1]:
         shift_in(squares, rows, wanted, square, row)
-    else:
+    elif rows[-1] == BINARY:
         _sink(squares, rows, wanted, square, row)
+    else:
+        _replace_padding(squares, rows, square, row)
+
+
+@compiled
+def _replace_padding(squares: ndarray, rows: ndarray, square: float, row: int) -> None:
+    """Only the entries from the last padding to the new row's place move."""
+    rows[-1] = slot = rows[-1] - 1
+    while squares[slot] > square:
+        shift_in(squares[slot:], rows[slot:], SLOTS, square, row)
+        slot += SLOTS
 
 
 @compiled
@@ -52,7 +72,7 @@ def offer_all(
         while squares[slot] == new[i] and slot != spare:
             slot = np.uintp(np.intp(slot) - 1 if slot else spare)
         squares[slot], rows[slot] = new[i], new_rows[i]
-    squares[spare] = -1.0
+    squares[spare], rows[spare] = -1.0, 0
 
 
 @compiled
@@ -73,11 +93,11 @@ def _sink(squares: ndarray, rows: ndarray, size: int, square: float, row: int) -
 def drain(squares: ndarray, rows: ndarray, ascending: ndarray, indices: ndarray) -> None:
     """Take a heap's entries out, in order."""
     rolled()
-    wanted = len(ascending)
+    wanted, is_binary = len(ascending), rows[-1] == BINARY
     for last in range(wanted - 1, -1, -1):
-        top = wanted - 1 - last if wanted <= SHORT_LIST else 0
+        top = 0 if is_binary else wanted - 1 - last
         ascending[last], indices[last] = squares[top], rows[top]
-        if wanted > SHORT_LIST:
+        if is_binary:
             _sink(squares, rows, last, squares[last], rows[last])
 
 
