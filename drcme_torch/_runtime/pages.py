@@ -1,4 +1,4 @@
-"""Memory for arrays whose rows a search reads in no order."""
+"""Memory for the arrays that a search reads."""
 
 import math
 

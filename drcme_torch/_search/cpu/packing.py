@@ -4,10 +4,10 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy import ndarray
 
 from ..._runtime.compiling import compiled, compiled_with_nan, inlined
+from ..._runtime.pages import zeros
 from .simd import LANES, ROWS, SLOTS, VECTORS
 
 PANEL = LANES * VECTORS
@@ -41,9 +41,7 @@ _NO_TILE = np.empty((0, 0), np.float32)
 def new_space(block: int, width: int, wanted: int, dtype: Any) -> Space:
     panels, tile = _NO_TILE[None], _NO_TILE
     if block > UNBOUNDED_QUERIES:
-        shape = math.ceil(block / PANEL), width, PANEL
-        # Torch aligns its memory to the vectors' size.
-        panels = torch.zeros(shape, dtype=torch.float32, device="cpu").numpy()
+        panels = zeros((math.ceil(block / PANEL), width, PANEL), np.float32)
         tile = np.zeros((TILE, width), np.float32)
     return Space(
         panels=panels,
