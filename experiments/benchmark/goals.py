@@ -20,7 +20,7 @@ from drcme_torch.sklearn import DRCMEClassifier, DRCMERegressor
 from ..datasets import INTENTS, load_banking77
 from ..digits import Encoder
 from . import peers
-from .timing import Call, as_call, in_new_process, in_turn, side_by_side
+from .timing import Call, as_call, in_new_process, in_rounds, in_turn, side_by_side
 from .workloads import ROUTES, embeddings, episodes, filled, targets_for, training_steps
 
 HEADER = ("whole call", "ours, ms", "peer, ms", "result", "target", "met")
@@ -151,11 +151,13 @@ def against_linear() -> Iterator[Row]:
     for (name, width), num_classes in itertools.product(encoders, (10, None)):
         # The encoder is shared: where its weights lie moves a step by a few percent.
         steps = training_steps(Encoder(width), num_classes)
-        other, *times = side_by_side(*steps, seconds=0.05, rounds=61)
-        for route, goal, own in zip(ROUTES[1:], (0.05, 0.1, 0.1), times, strict=True):
-            met = "yes" if own <= (1 + goal) * other else "**no**"
+        linear, *times = np.array(in_rounds(steps, seconds=0.05, rounds=121))
+        for route, goal, record in zip(ROUTES[1:], (0.05, 0.1, 0.1), times, strict=True):
+            # Round by round, since the machine's speed drifts by more than this difference.
+            extra, own, other = (np.median(t) for t in (record / linear - 1, record, linear))
+            met = "yes" if extra <= goal else "**no**"
             what = f"{KINDS[num_classes is None]}, training step by {route}, linear head; {name}"
-            yield what, f"{own:.3g}", f"{other:.3g}", f"{own / other - 1:+.1%}", f"{goal:+.0%}", met
+            yield what, f"{own:.3g}", f"{other:.3g}", f"{extra:+.1%}", f"{goal:+.0%}", met
 
 
 def peak_growth(set_up: str, call: str) -> tuple[float, float]:

@@ -18,7 +18,14 @@ Call = Callable[[], object]
 def side_by_side(
     *calls: Call, seconds: float = 0.15, rounds: int = 5, warm_up: int = 2
 ) -> list[float]:
-    """The median milliseconds of each call. They take turns, so that drift affects them alike."""
+    """The median milliseconds of each call."""
+    return list(map(statistics.median, in_rounds(calls, seconds, rounds, warm_up)))
+
+
+def in_rounds(
+    calls: Sequence[Call], seconds: float, rounds: int, warm_up: int = 2
+) -> list[list[float]]:
+    """Each call's milliseconds in each round. They take turns, so that drift affects them alike."""
     times: list[list[float]] = [[] for _ in calls]
     for call in calls * warm_up:
         call()
@@ -33,8 +40,8 @@ def side_by_side(
                 if torch.cuda.is_initialized():
                     torch.cuda.synchronize()
                 turn.append(time.perf_counter() - start)
-            record.append(statistics.median(turn))
-    return [1e3 * statistics.median(record) for record in times]
+            record.append(1e3 * statistics.median(turn))
+    return times
 
 
 def as_call(head: Callable[[Tensor], Tensor], queries: Tensor, backward: bool) -> Call:
