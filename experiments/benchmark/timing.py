@@ -27,7 +27,7 @@ def in_rounds(
 ) -> list[list[float]]:
     """Each call's milliseconds in each round. They take turns, so that drift affects them alike."""
     times: list[list[float]] = [[] for _ in calls]
-    for call in calls * warm_up:
+    for call in [*calls] * warm_up:
         call()
     for _ in range(rounds):
         for call, record in zip(calls, times, strict=True):
