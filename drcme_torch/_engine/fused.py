@@ -136,7 +136,7 @@ def _has_usual_keys(queries: Tensor, support: Support) -> bool:
     keys = support.keys
     return (
         type(keys) is Tensor
-        and (support.checked or _are_like_a_banks(keys, support.targets))
+        and (support.checked or _is_like_a_bank(keys, support.targets))
         and queries.shape[-1] == keys.shape[1]
         and not keys.requires_grad
     )
@@ -155,7 +155,7 @@ def _hides_plainly(queries: Tensor, support: Support) -> bool:
     )
 
 
-def _are_like_a_banks(keys: Tensor, targets: Tensor) -> bool:
+def _is_like_a_bank(keys: Tensor, targets: Tensor) -> bool:
     return (
         keys.layout is torch.strided
         and keys.dtype is torch.float32

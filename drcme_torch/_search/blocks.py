@@ -9,7 +9,7 @@ from torch import Tensor
 from .._inputs.checks import check_nonnegative
 from .._inputs.options import Options
 from .._inputs.request import Request
-from .._runtime.devices import without_autocast
+from .._runtime.devices import lower_median, without_autocast
 from .._runtime.elementwise import fixed
 from .cpu.given import least_of
 from .cpu.heap import FAR
@@ -126,7 +126,7 @@ def _squared_bounds(request: Request, block: slice, dtype: torch.dtype) -> tuple
         placed(v, request.options) for v in (request.points, request.keys.block(block)[0])
     )
     # Of three keys, so that a far one does not move it.
-    centre = keys[[0, len(keys) // 2, -1]].sort(0).values[1]
+    centre = lower_median(keys[[0, len(keys) // 2, -1]])
     points, keys = points - centre, keys - centre
     unit = points.abs().amax().maximum(keys.abs().amax()).clamp_min(1e-150)
     points, keys = (points / unit).to(dtype), (keys / unit).to(dtype)
