@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ._bank.bank import Bank
@@ -160,14 +161,29 @@ class LayerState(nn.Module):
 
     def _answering(self) -> Options:
         """The options for a call in the layer's mode."""
+        in_mode = self._by_mode[int(self.training)]
         if not (self._learnt or self._given_parameters):
-            return self._by_mode[int(self.training)]
-        return self.options.in_training() if self.training else self.options.exact()
+            return in_mode
+        values = None if torch.is_grad_enabled() else self._setting_values()
+        if values is not None and (known := in_mode.memo.get("learnt")) and known[0] == values:
+            return known[1]
+        options = self.options.in_training() if self.training else self.options.exact()
+        if values is not None:  # As plain numbers, they keep what is derived from them.
+            options = options.in_numbers()
+            in_mode.memo["learnt"] = values, options
+        return options
 
     def _setting_parameters(self) -> list[Tensor]:
         names = [f"log_{unit}" for unit in self._learnt]
         names += [f"given_{name}" for name in self._given_parameters]
         return [self._on_host(name) for name in sorted(names)]
+
+    def _setting_values(self) -> list[float] | None:
+        """Those parameters as numbers. None while they are traced, or if one holds several."""
+        parameters = self._setting_parameters()
+        if torch.compiler.is_compiling() or any(p.numel() != 1 for p in parameters):
+            return None
+        return [parameter.item() for parameter in parameters]
 
     def _on_host(self, name: str) -> Tensor:
         parameter = getattr(self, name)

@@ -552,6 +552,8 @@ class DRCMELayer(LayerState):
         """Whether the settings are those that were calibrated. Parameters change without notice."""
         if known.settings != self._described:
             return False
+        if (values := self._setting_values()) is not None:
+            return values == known.learnt
         holds: bool | Tensor = True
         for parameter, value in zip(self._setting_parameters(), known.learnt, strict=True):
             holds = holds & (parameter.double() == value).all()

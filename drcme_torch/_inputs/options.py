@@ -119,6 +119,11 @@ class Options:
         """A copy for a layer in `train()`."""
         return replace(self, training=True)
 
+    def in_numbers(self) -> Options:
+        """A copy in which each tensor of one number is that number, as it is now."""
+        tensors = {name: v for name in NUMBERS if isinstance(v := getattr(self, name), Tensor)}
+        return self.changed({name: t.item() for name, t in tensors.items() if t.numel() == 1})
+
     @property
     def power(self) -> float:
         """The decay in force."""

@@ -6,11 +6,17 @@ log-odds and on its lead over the runner-up then corrects the answer's own proba
 
 import math
 
+import numpy as np
 import torch
+from numba.extending import register_jitable
+from numpy import ndarray
 from torch import Tensor
 
 from .._bank.table import Calibration
 from .._engine.formulas import LEAD
+from .._runtime.compiling import kernel
+from .._runtime.elementwise import Value, at_least
+from .._runtime.kernels import launch
 
 POWERS = [2 ** (step / 4) for step in range(-12, 13)]
 DOUBTS = [0.0, *(2 ** (-step / 2) for step in range(24, 1, -1))]
@@ -19,17 +25,62 @@ STEPS = 100
 
 
 def calibrated(logs: Tensor, calibration: Calibration) -> Tensor:
-    """(..., C) log-probabilities, with the classes in the same order."""
-    if logs.shape[-1] == 1:
+    """(..., C) log-probabilities, with the classes in the same order. It may overwrite `logs`."""
+    count = logs.shape[-1]
+    if count == 1:
         return logs
-    answer = logs.argmax(-1, keepdim=True)
-    tempered = (calibration.power * logs).log_softmax(-1)
-    mixed = _with_doubt(tempered, calibration.doubt, logs.shape[-1])
-    top, others = mixed.gather(-1, answer), mixed.scatter(-1, answer, -math.inf)
-    odds, lead = top - others.logsumexp(-1, keepdim=True), top - others.amax(-1, keepdim=True)
-    by_odds, by_lead, constant = calibration.shift
-    shift = (by_odds * odds + by_lead * lead + constant).maximum(4 * LEAD - lead)
-    return mixed.scatter_add(-1, answer, shift).log_softmax(-1)
+    power, fit = float(calibration.power), (calibration.doubt, *calibration.shift)
+    if logs.is_cpu and not (logs.requires_grad or torch.compiler.is_compiling()):
+        rows = logs.numpy().reshape(-1, count, copy=False)
+        launch(_calibrate_each, len(rows), rows, power, fit, work=4 * rows.size)
+        return logs
+    best, answer = logs.max(-1, keepdim=True)
+    tempered = (power * (logs - best)).exp().scatter(-1, answer, 0)
+    others = tempered.sum(-1, keepdim=True), tempered.amax(-1, keepdim=True)
+    parts = _mixture(others[0].double(), others[1].double(), count, fit)
+    top, scale, floor = (part.to(logs.dtype) for part in parts)
+    return floor.addcmul(tempered, scale).scatter(-1, answer, top).log()
+
+
+@register_jitable
+def _mixture(
+    others: Value, runner_up: Value, count: int, fit: tuple[float, ...]
+) -> tuple[Value, Value, Value]:
+    """The answer's probability, and the scale and floor that make one of any other tempered vote.
+
+    The answer's tempered vote is 1. The other classes' sum to `others`.
+    """
+    doubt, by_odds, by_lead, constant = fit
+    scale, floor = (1 - doubt) / (1 + others), doubt / count
+    top, rest, second = scale + floor, others * scale + doubt - floor, runner_up * scale + floor
+    top = top * (top / rest) ** by_odds * (top / second) ** by_lead * math.exp(constant)
+    top = at_least(top, second * (1 + 4 * LEAD))
+    return top / (top + rest), scale / (top + rest), floor / (top + rest)
+
+
+@kernel
+def _calibrate_each(
+    start: int, stop: int, rows: ndarray, power: float, fit: tuple[float, ...]
+) -> None:
+    """Most of many classes have the least probability, which is worked out once."""
+    for q in range(start, stop):
+        logs, answer, least = rows[q], 0, rows[q, 0]
+        for c in range(len(logs)):
+            answer, least = c if logs[c] > logs[answer] else answer, min(least, logs[c])
+        best, others, runner_up = np.float64(logs[answer]), 0.0, 0.0
+        lowest = math.exp(power * (least - best))
+        for c in range(len(logs)):
+            if c != answer:
+                vote = lowest if logs[c] == least else math.exp(power * (logs[c] - best))
+                others, runner_up = others + vote, max(runner_up, vote)
+        top, scale, floor = _mixture(others, runner_up, len(logs), fit)
+        lowest = math.log(lowest * scale + floor)
+        for c in range(len(logs)):
+            if logs[c] == least:
+                logs[c] = lowest
+            else:
+                logs[c] = math.log(math.exp(power * (logs[c] - best)) * scale + floor)
+        logs[answer] = math.log(top)
 
 
 def best_correction(count: int, own: Tensor, ranked: Tensor) -> tuple[float, float, list[float]]:
