@@ -567,7 +567,7 @@ class DRCMELayer(LayerState):
                 f"{call} needs a calibration: call calibrate(), and again after each write to the "
                 "bank or change of settings"
             )
-        return queries, support, self.options.exact(), support.calibration
+        return queries, support, self._answering().exact(), support.calibration
 
     def _scored(
         self, call: str, bank: Snapshot, queries: Tensor | None, targets: Tensor | None

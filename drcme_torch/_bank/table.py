@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._inputs.options import Options
-from .._inputs.request import Support
+from .._inputs.request import Support, Totals
 from .._search.index import Index
 from .ids import Positions
 from .rows import Rows, check_alike, check_unique
@@ -51,6 +51,7 @@ class Snapshot:
     ) -> None:
         self.rows, self.key_slots, self.key_rows = rows, key_slots, None
         self.index, self.calibration = index, calibration
+        self._totals = Totals(rows["targets"], rows.get("weights"))
         if key_slots is not None:
             positions = torch.arange(len(key_slots), device=key_slots.device)
             self.key_rows = key_slots.new_full((len(rows["keys"]),), -1)
@@ -76,6 +77,7 @@ class Snapshot:
             key_rows=self.key_rows if has_keys else None,
             checked=True,
             index=self.index,
+            totals=self._totals,
             calibration=self.calibration,
             **rest,
         )

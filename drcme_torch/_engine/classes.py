@@ -11,9 +11,6 @@ from . import formulas
 from .neighbourhood import Neighbourhood
 from .solution import Solution, packed
 
-# Added to each normalised share, so that every log-probability is finite.
-FLOOR = 1e-8
-
 
 class Votes(NamedTuple):
     """Class probabilities, in the slots of a tally. Each class without a slot has `rest`."""
@@ -55,7 +52,7 @@ def votes(neighbourhood: Neighbourhood, sums: Tally | None = None) -> Votes:
         squares = (hi / hi.sum(1, keepdim=True)).square().sum(1, keepdim=True)
         guess = formulas.guess_of(squares, 1, count)
     else:  # Hard shares are piecewise constant: their gradient is 0, but a backward pass must run.
-        guess = FLOOR + 0 * neighbourhood.nearest
+        guess = formulas.FLOOR + 0 * neighbourhood.nearest
     probabilities, rest = formulas.probabilities(shares / shares.sum(1, keepdim=True), guess, count)
 
     fixed = probabilities.detach()

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._inputs.layout import check_enough_rows, laid_out
 from .._inputs.options import Options
 from .._inputs.request import Support
-from . import fused, fused_found
+from .fused import found
 from .readouts import Estimate, Readout
 from .shards import pooled
 from .widening import widen
@@ -21,10 +21,8 @@ def run(queries: Tensor, support: Support, options: Options, read: Readout) -> A
             "tracing, and ONNX export through it, would record the neighbours of the "
             "example and reuse them for every input: use torch.export.export"
         )
-    if type(read) is Estimate and not support.sharded:
-        usual = fused.estimate(
-            queries, support, options, lambda q, s: _general(q, s, options, read)
-        )
+    if not support.sharded:
+        usual = read.usual(queries, support, options, lambda q, s: _general(q, s, options, read))
         if usual is not None:
             return usual
     return _general(queries, support, options, read)
@@ -38,7 +36,7 @@ def _general(queries: Tensor, support: Support, options: Options, read: Readout)
         check_enough_rows(request)
     request = read.prepared(request)
     if len(request):
-        shortcut = fused_found.shortcut_for(request, options) if type(read) is Estimate else None
+        shortcut = found.shortcut_for(request, options) if type(read) is Estimate else None
         columns = widen(request, read, read.rows_wanted(request), read.search, shortcut=shortcut)
     else:  # Made from the queries, so that a backward pass can run.
         columns = [request.points.view(0, *shape) for shape in read.shapes(request)]

@@ -6,6 +6,8 @@ from .._runtime.elementwise import Value, minimum, relu
 
 # With decay, a uniform guess joins the classes' vote with the weight of this many typical rows.
 GUESS_ROWS = 0.1
+# Without decay it adds this to each share, so that every log-probability is finite.
+FLOOR = 1e-8
 # The winner's log-probability is at least this far ahead, which float32 and softmax preserve.
 LEAD = 2e-6
 # Scales a median absolute deviation to the standard deviation of Gaussian noise.

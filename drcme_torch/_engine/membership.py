@@ -7,10 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._inputs.options import Number, Options
-from .._runtime.elementwise import fixed
 from . import rule
-
-MANDATORY_SHARE = 0.2
 
 
 def soft_weight(inside: Tensor, decay: float = 0.0) -> Tensor:
@@ -48,7 +45,7 @@ class Edges:
     @cached_property
     def outer_edge(self) -> Tensor:
         """The end of the rows that set the spacing. It has no gradient."""
-        return rule.edge_at(fixed(rule.at_rank(self.distances, self.rule.outer_rank)), self.rule)
+        return rule.outer_edge_in(self.distances, self.rule)
 
     @cached_property
     def spacing(self) -> Tensor:
@@ -59,15 +56,7 @@ class Edges:
     def rho(self) -> Tensor:
         spacing = self.spacing if self.rule.rho_unit == rule.SPACING else None
         rho = rule.rho_in(self.distances, self.gamma, spacing, self.rule)
-        if self.rule.rho_unit == rule.DISTANCE:
-            return self.per_query(rho)
-        if self.decay or self.options.rho_value is not None:
-            return rho
-        # A default must not leave nearly every row optional, nor a block of rows that tie at gamma.
-        before = self._within(rule.without_ties(self.gamma, self.rule.slack))
-        at_gamma = self._within(self.with_ties(self.gamma)) - before
-        too_few = self._within(self.gamma - rho) < MANDATORY_SHARE * self._within(self.gamma + rho)
-        return rho.masked_fill(too_few | (at_gamma > 1), 0)
+        return self.per_query(rho) if self.rule.rho_unit == rule.DISTANCE else rho
 
     @cached_property
     def edge(self) -> Tensor:
@@ -97,6 +86,3 @@ class Edges:
         if isinstance(value, Tensor):
             return value.to(self.distances.dtype).expand(len(self.distances), 1)
         return self.distances.new_full((len(self.distances), 1), value)
-
-    def _within(self, distance: Tensor) -> Tensor:
-        return (self.distances <= distance).sum(1, keepdim=True)

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from numba.extending import register_jitable
 from numpy import ndarray
 from torch import Tensor
 
@@ -22,7 +23,7 @@ from .._runtime.teams import extremes, meet, own, summed
 from .._solvers.adversary import most_in_reach
 from . import formulas
 from .neighbourhood import Neighbourhood, checked_size
-from .rule import budget, rho_of
+from .rule import Rule, budget, rho_of
 
 # With decay, the default radius is this times rho_spacing times the root of k, in local deviations.
 DEFAULT_RADIUS = 3.0
@@ -34,7 +35,9 @@ def radii_of(neighbourhood: Neighbourhood, theta: Number | None, radius: Number 
     """(Q, M): from the cost `theta` of moving a target, from a `radius`, or by default."""
     options = neighbourhood.options
     if radius is not None:
-        return _local_radii(neighbourhood, radius, confined=False)
+        radii = _local_radii(neighbourhood, radius, confined=False)
+        # Without decay nothing else follows the distances, and a backward pass must run.
+        return radii if neighbourhood.decay else radii + 0 * neighbourhood.nearest
     if theta is None and options.rho_unit == "rho_spacing":
         return _falling_default(neighbourhood) if neighbourhood.decay else _flat(neighbourhood)
     budgets = _budgets(neighbourhood)
@@ -65,13 +68,19 @@ def _flat(neighbourhood: Neighbourhood) -> Tensor:
     targets = (targets - targets[:, :1]) * weights  # Equal targets then have no spread at all.
     deviations = targets.addcmul(weights, targets.sum(1, keepdim=True) / count, value=-1)
     spread = torch.linalg.vector_norm(deviations, dim=(1, 2))[:, None] / count[:, 0].sqrt()
-    if neighbourhood.options.rho_value is None:
-        # A default must not let a few targets, far from all the others, move the others.
+    rule, typical = neighbourhood.rule, None
+    if rule.is_guarded:
         typical = _local_deviation(neighbourhood.targets, weights[..., 0])[0]
-        spread = spread.where(spread <= FENCE / formulas.NORMAL_SCALE * typical, typical)
-    spacing = neighbourhood.spacing
-    radii = _budgets(neighbourhood) * (4 * spread / spacing.where(spacing > 0, 1))
+    radii = _budgets(neighbourhood) * flat_rate(spread, typical, neighbourhood.spacing, rule)
     return checked_size("rho / theta", radii)
+
+
+@register_jitable
+def flat_rate(spread: Value, typical: Value, spacing: Value, rule: Rule) -> Value:
+    """How far a target moves for each unit of its budget. `typical` is their local deviation."""
+    if rule.is_guarded:  # A few targets, far from all the others, must not move the others.
+        spread = where(spread <= FENCE / formulas.NORMAL_SCALE * typical, spread, typical)
+    return 4 * spread / where(spacing > 0, spacing, 1.0)
 
 
 def _local_radii(neighbourhood: Neighbourhood, deviations: Number, confined: bool) -> Tensor:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .._inputs import checks
-from .._inputs.options import SETTINGS
+from .._inputs.options import SETTINGS, Options
 from .._inputs.request import Request, Support
 from .._search import Neighbours, nearest
-from . import classes, regression
+from . import classes, fused, regression
 from .certificate import radius_of
 from .neighbourhood import Neighbourhood
 from .solution import Solution
@@ -27,6 +27,12 @@ class Readout(ABC):
     @abstractmethod
     def __call__(self, neighbourhood: Neighbourhood) -> Sequence[Tensor]:
         """The columns of some of the queries."""
+
+    def usual(
+        self, queries: Tensor, support: Support, options: Options, general: fused.General
+    ) -> Tensor | None:
+        """The whole result, where the fused kernels can find it."""
+        return None
 
     def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
         """The shape of one query's entry in each column."""
@@ -58,6 +64,11 @@ def _kind(neighbourhood: Neighbourhood) -> Any:
 class Estimate(Readout):
     def __call__(self, neighbourhood: Neighbourhood) -> Sequence[Tensor]:
         return [_kind(neighbourhood).estimate(neighbourhood)]
+
+    def usual(
+        self, queries: Tensor, support: Support, options: Options, general: fused.General
+    ) -> Tensor | None:
+        return fused.estimate(queries, support, options, general)
 
     def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
         return [request.options.estimate_shape(request.target_shape)]

@@ -18,6 +18,7 @@ from .._runtime.elementwise import Value, at_least, fixed, indicator, minimum, p
 # Distances that differ by float64 rounding alone are tied.
 TIE = 2.0**-48
 FLAT_RHO_SPACING = 0.25  # The default at decay 0.
+MANDATORY_SHARE = 0.2  # Under that default, of the rows in reach.
 DISTANCE, RATIO, SPACING = range(len(RHO_UNITS))
 
 
@@ -31,6 +32,7 @@ class Rule(NamedTuple):
     rho_unit: int
     decay: float
     slack: float  # The rounding in the distances that does not grow with their size.
+    is_guarded: bool  # Rho has its default at decay 0, which gives way where the data ask for it.
 
 
 def rule_of(options: Options, usable: int | Tensor, dtype: torch.dtype) -> Rule:
@@ -44,7 +46,8 @@ def rule_of(options: Options, usable: int | Tensor, dtype: torch.dtype) -> Rule:
     # Rounding a key's numbers turns it, so keys of one direction are this far apart as cosines.
     slack = 2 * torch.finfo(dtype).eps + 1e-15 if options.distance == "cosine" else 0.0
     unit = RHO_UNITS.index(options.rho_unit)
-    return Rule(k, rank, stretch, rho_of(options, k), unit, options.power, slack)
+    is_guarded = not options.power and options.rho_value is None
+    return Rule(k, rank, stretch, rho_of(options, k), unit, options.power, slack, is_guarded)
 
 
 def k_of(options: Options, usable: int | Tensor) -> Number:
@@ -94,6 +97,21 @@ def _at_whole_rank(distances, rank) -> Any:  # type: ignore[no-untyped-def]
     return lambda distances, rank: distances[rank - 1]
 
 
+def count_within(distances: Tensor, limit: Tensor) -> Tensor:
+    return (distances <= limit).sum(1, keepdim=True).double()
+
+
+@overload(count_within)
+def _count_within(distances, limit) -> Any:  # type: ignore[no-untyped-def]
+    def count(distances, limit) -> Value:  # type: ignore[no-untyped-def]
+        total = 0.0
+        for i in range(len(distances)):
+            total += indicator(distances[i] <= limit)
+        return total
+
+    return count
+
+
 @register_jitable
 def with_ties(distance: Value, slack: float) -> Value:
     """Just past this distance and those that tie with it. It has no gradient."""
@@ -123,13 +141,26 @@ def spacing_in(distances: Value, kth: Value, rule: Rule) -> Value:
 
 
 @register_jitable
+def outer_edge_in(distances: Value, rule: Rule) -> Value:
+    """The end of the rows that set the spacing. It has no gradient."""
+    return edge_at(fixed(at_rank(distances, rule.outer_rank)), rule)
+
+
+@register_jitable
 def rho_in(distances: Value, gamma: Value, spacing: Value, rule: Rule) -> Value:
     """Rho as a distance. The spacing is read only where it is the unit."""
     if rule.rho_unit != SPACING:
         return rule.rho * gamma if rule.rho_unit == RATIO else rule.rho
     if rule.decay:  # The span caps the spacing, so that the nearest row keeps its weight.
         spacing = minimum(spacing, gamma - at_rank(distances, 1))
-    return rule.rho * spacing
+    rho = rule.rho * spacing
+    if not rule.is_guarded:
+        return rho
+    # A default must not leave nearly every row optional, nor a block of rows that tie at gamma.
+    before = count_within(distances, without_ties(gamma, rule.slack))
+    at_gamma = count_within(distances, with_ties(gamma, rule.slack)) - before
+    mandatory, in_reach = count_within(distances, gamma - rho), count_within(distances, gamma + rho)
+    return where((mandatory < MANDATORY_SHARE * in_reach) | (at_gamma > 1), 0.0, rho)
 
 
 @register_jitable

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -15,6 +16,25 @@ if TYPE_CHECKING:
 
 Change = Callable[[Tensor], Tensor]
 _PER_QUERY = ("points", "query_tags", "usable", "position", "beta")
+
+
+class Totals:
+    """What takes a pass over a bank's rows to know. Each is found once, when it is first needed."""
+
+    def __init__(self, targets: Tensor, weights: Tensor | None) -> None:
+        self._targets, self._weights = targets, weights
+
+    @cached_property
+    def has_weightless_rows(self) -> bool:
+        return self._weights is not None and not self._weights.all()
+
+    @cached_property
+    def by_class(self) -> Tensor:
+        """The weight of each class, up to the last that has a row."""
+        labels = self._targets
+        weights = torch.ones_like(labels) if self._weights is None else self._weights
+        totals = labels.new_zeros(int(labels.max()) + 1, dtype=torch.float64)
+        return totals.scatter_add_(0, labels, weights.double())
 
 
 @dataclass  # Not frozen, which would take a tenth of a small call.
@@ -36,11 +56,17 @@ class Support:
     checked: bool = False  # The rows' values need no check.
     sharded: bool = False  # Other processes hold the rest of the rows.
     index: Index | None = None
+    totals: Totals | None = None
     calibration: Calibration | None = None
 
     @property
     def hides_rows(self) -> bool:
         return self.mask is not None or self.query_tags is not None
+
+    @property
+    def key_dtype(self) -> torch.dtype:
+        """Whose rounding cosine distances carry."""
+        return torch.float64 if self.keys is None else self.keys.dtype
 
     def of(self, queries: Tensor) -> Support:
         """For these of a batch of (Q, D) queries, which share the rows."""

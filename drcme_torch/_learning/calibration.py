@@ -9,11 +9,18 @@ from torch import Tensor
 
 from .._bank.table import Calibration
 from .._engine.entry import run
-from .._engine.readouts import Nearest
 from .._inputs import checks
 from .._inputs.options import Options
 from .._inputs.request import Support
-from .evidence import NOVELTY_ROWS, Judged, Plausible, Scales, Suspicion, typical_deviation
+from .evidence import (
+    NOVELTY_ROWS,
+    Judged,
+    Plausible,
+    Remoteness,
+    Scales,
+    Suspicion,
+    typical_deviation,
+)
 from .probabilities import best_correction
 from .scored import Scored
 
@@ -38,10 +45,11 @@ def interval(
     limits, spread = (
         t.to(queries.device) for t in (_limits(calibration, coverage), calibration.spread)
     )
-    centre, scale = run(queries, support, _lenient(options), Scales(spread))
+    centre, scale = run(queries, support, _lenient(options), Scales(spread)).unbind(-2)
+    # A target on an end must not fall outside it by rounding, here or in the calibration.
+    half = (limits * (1 + 1e-9) * scale).add_(centre.abs(), alpha=1e-14)
     dtype = checks.working_dtype(queries, support.keys, support.targets)
-    ends = torch.stack([centre - limits * scale, centre + limits * scale], -1).to(dtype)
-    # A target on an end must not fall outside it by rounding.
+    ends = torch.stack([centre - half, centre + half], -1).to(dtype)
     ends = ends.nextafter(ends.new_tensor([-math.inf, math.inf]))
     ends = ends if options.bounds is None else ends.clamp(*options.bounds)
     return ends.view(*queries.shape[:-1], *support.targets.shape[1:], 2)
@@ -54,13 +62,13 @@ def plausible_classes(
         raise ValueError("predict_set needs num_classes: for real targets, use predict_interval")
     limit = float(_limits(calibration, coverage))
     # Equal shares can differ in their last digits between batches.
-    return run(queries, support, _lenient(options), Plausible(limit + 1e-12 * abs(limit)))[0].bool()
+    return run(queries, support, _lenient(options), Plausible(limit + 1e-12 * abs(limit)))
 
 
 def novelty(
     queries: Tensor, support: Support, options: Options, calibration: Calibration
 ) -> Tensor:
-    distances = run(queries, support, options, Nearest(NOVELTY_ROWS))[0].mean(-1)
+    distances = run(queries, support, options, Remoteness(NOVELTY_ROWS))
     known = calibration.distances.to(distances.device)
     nearer = torch.searchsorted(known, distances * (1 - 1e-12))
     return nearer.to(checks.working_dtype(queries, support.keys)) / (len(known) + 1)
@@ -87,4 +95,5 @@ def _limits(calibration: Calibration, coverage: float) -> Tensor:
 
 def _lenient(options: Options) -> Options:
     """A far query gets a wide interval or a high novelty, not an error."""
-    return replace(options.exact(), on_empty="nearest")
+    options = options.exact()
+    return options if options.gamma is None else replace(options, on_empty="nearest")

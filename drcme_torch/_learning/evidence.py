@@ -4,19 +4,24 @@ They come from a wider neighbourhood than the answer does, so that they also ran
 targets. No score has a fitted part, which the conformal guarantee needs.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._engine import classes, regression
+from .._engine import classes, fused, regression
 from .._engine.classes import Votes
+from .._engine.fused.answer import Found, answer, posed
+from .._engine.fused.plan import Plan, plan_of
 from .._engine.neighbourhood import Neighbourhood
-from .._engine.readouts import Measures
+from .._engine.readouts import Measures, Nearest
 from .._engine.rule import k_of
 from .._inputs.options import SETTINGS, Number, Options
-from .._inputs.request import Request
+from .._inputs.request import Request, Support
+from .._runtime.arrays import Array
 from .._runtime.devices import lower_median
 from .._search import Neighbours, nearest
 
@@ -49,29 +54,42 @@ def novelty_distance(distances: Tensor, usable: int | Tensor) -> Tensor:
     return (few * found).sum(1) / found.sum(1)
 
 
-def _wide_k(request: Request) -> Number:
-    factor = (CLASS_WIDENING if request.options.num_classes else REAL_WIDENING)[0]
-    k, usable = factor * k_of(Options(), request.usable), request.usable
+def _wide_k(options: Options, usable: int | Tensor) -> Number:
+    k = (CLASS_WIDENING if options.num_classes else REAL_WIDENING)[0] * k_of(Options(), usable)
     if isinstance(usable, Tensor):
         return usable.clamp_max(MOST_ROWS).double().clamp_max(k)
     return min(float(k), MOST_ROWS, usable)
 
 
+def _wide_options(options: Options, usable: int | Tensor) -> Options:
+    decay = (CLASS_WIDENING if options.num_classes else REAL_WIDENING)[1]
+    changes = {"k": _wide_k(options, usable), "rho": 0.0, "decay": decay}
+    return options.changed(dict.fromkeys(SETTINGS) | changes)
+
+
 def _wide(found: Neighbourhood) -> Neighbourhood:
-    decay = (CLASS_WIDENING if found.options.num_classes else REAL_WIDENING)[1]
-    changes = dict.fromkeys(SETTINGS) | {"k": _wide_k(found.request), "rho": 0.0, "decay": decay}
-    return found.under(found.options.changed(changes))
+    return found.under(_wide_options(found.options, found.usable))
+
+
+def _wide_plan(options: Options, bank: Support) -> Plan | None:
+    rows = bank.targets.shape[0]
+    known = options.memo.get("wide")
+    if known is None or known[0] != rows:
+        known = options.memo["wide"] = rows, _wide_options(options, rows)
+    return plan_of(known[1], rows, bank.key_dtype)
+
+
+def _scaled(estimate: Array, targets: Array, weights: Array, spread: Array) -> tuple[Array, Array]:
+    """Each (Q, m): the estimate, averaged over any levels, and how far targets stray from it."""
+    centre, weights = estimate.reshape(len(estimate), -1, len(spread)).mean(1), weights[..., None]
+    errors = abs(targets.reshape(*weights.shape[:2], -1) - centre[:, None])
+    local = (weights * errors).sum(1) / weights.sum(1)
+    return centre, spread * (local / spread + SCALE_FLOOR) ** SCALE_POWER
 
 
 def _centre_and_scale(found: Neighbourhood, spread: Tensor) -> tuple[Tensor, Tensor]:
-    """Each (Q, m): the estimate, averaged over any levels, and how far targets stray from it."""
-    estimate = regression.estimate(found.under(found.options))
-    centre = estimate.view(len(estimate), -1, spread.numel()).mean(1)
-    wide = _wide(found)
-    weights = wide.membership[1][..., None]
-    errors = (wide.targets.view(*weights.shape[:2], -1) - centre[:, None]).abs()
-    local = (weights * errors).sum(1) / weights.sum(1)
-    return centre, spread * (local / spread + SCALE_FLOOR) ** SCALE_POWER
+    estimate, wide = regression.estimate(found.under(found.options)), _wide(found)
+    return _scaled(estimate, wide.targets, wide.membership[1], spread)
 
 
 def _misfit(found: Neighbourhood, spread: Tensor, targets: Tensor) -> Tensor:
@@ -88,7 +106,8 @@ def _ranked(votes: Votes) -> Tensor:
 
 class _Evidence(Measures):
     def rows_wanted(self, request: Request) -> int:
-        return max(super().rows_wanted(request), int(torch.as_tensor(_wide_k(request)).max()) + 1)
+        wide_k = torch.as_tensor(_wide_k(request.options, request.usable))
+        return max(super().rows_wanted(request), int(wide_k.max()) + 1)
 
 
 @dataclass
@@ -144,20 +163,39 @@ class Suspicion(_Evidence):
 
 @dataclass
 class Scales(_Evidence):
-    """The centre of each query's interval, and the scale of its half-width."""
+    """(..., 2, m): the centre of each query's interval, and the scale of its half-width."""
 
     spread: Tensor
 
     def __call__(self, found: Neighbourhood) -> Sequence[Tensor]:
-        return _centre_and_scale(found, self.spread)
+        return [torch.stack(_centre_and_scale(found, self.spread), 1)]
+
+    def usual(
+        self, queries: Tensor, bank: Support, options: Options, general: fused.General
+    ) -> Tensor | None:
+        plan = plan_of(options, bank.targets.shape[0], bank.key_dtype)
+        if plan is None or (wide := _wide_plan(options, bank)) is None:
+            return None
+
+        def scales(found: Found) -> fused.Results:
+            estimate, verdicts, _ = answer(plan, found, torch.float64)
+            targets, (_, _, weights) = posed(wide, found, others := np.empty_like(verdicts))
+            both = _scaled(estimate.numpy(), targets, weights, self.spread.numpy())
+            return torch.from_numpy(np.stack(both, 1)), np.maximum(verdicts, others)
+
+        size = max(plan.wanted, wide.wanted), fused.VECTOR_COPIES * len(self.spread)
+        return fused.read(queries, bank, options, general, scales, *size)
 
     def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
-        return [(self.spread.numel(),)] * 2
+        return [(2, len(self.spread))]
+
+    def result(self, columns: Sequence[Tensor], support: Support, request: Request) -> Tensor:
+        return columns[0]
 
 
 @dataclass
 class Plausible(_Evidence):
-    """(Q, C): the classes whose misfit is within the limit."""
+    """(..., C): the classes whose misfit is within the limit."""
 
     limit: float
 
@@ -166,5 +204,38 @@ class Plausible(_Evidence):
         inside, rest = ((-p <= self.limit).byte() for p in (votes.probabilities, votes.rest))
         return [rest.repeat(1, votes.num_classes).scatter_reduce_(1, votes.classes, inside, "amax")]
 
+    def usual(
+        self, queries: Tensor, bank: Support, options: Options, general: fused.General
+    ) -> Tensor | None:
+        if (wide := _wide_plan(options, bank)) is None:
+            return None
+        least = math.log(-self.limit) if self.limit < 0 else -math.inf
+
+        def inside(found: Found) -> fused.Results:
+            logs, verdicts, _ = answer(wide, found, torch.float64)
+            return torch.from_numpy(logs.numpy() >= least), verdicts
+
+        numbers = 1 + (options.num_classes or 0) / wide.wanted
+        return fused.read(queries, bank, options, general, inside, wide.wanted, numbers)
+
     def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
         return [(request.options.num_classes or 0,)]
+
+    def result(self, columns: Sequence[Tensor], support: Support, request: Request) -> Tensor:
+        return columns[0].bool()
+
+
+class Remoteness(Nearest):
+    """(...): the mean distance to the nearest rows."""
+
+    def usual(
+        self, queries: Tensor, bank: Support, options: Options, general: fused.General
+    ) -> Tensor | None:
+        def mean(found: Found) -> fused.Results:
+            return torch.from_numpy(found.distances.mean(1)), np.zeros(len(found.distances))
+
+        wanted = min(self.count, bank.targets.shape[0])
+        return fused.read(queries, bank, options, general, mean, wanted, 1)
+
+    def result(self, columns: Sequence[Tensor], support: Support, request: Request) -> Tensor:
+        return columns[0].mean(-1)

@@ -11,6 +11,7 @@ from numba import types
 from numba.extending import lower_builtin, overload, type_callable
 from torch import Tensor
 
+from .compiling import inlined_formula
 from .lane_type import LANES, MASK
 
 Value = Any  # A tensor, or in a kernel a number or one in each lane. A comparison gives a mask.
@@ -36,8 +37,17 @@ def where(condition: Any, a: Any, b: Any) -> Any:
     return torch.where(condition, a, b)
 
 
-def power(a: Tensor, exponent: float) -> Tensor:
-    return a**exponent
+@inlined_formula
+def power(a: Value, exponent: float) -> Value:
+    """The usual decays need no logarithm."""
+    if exponent == 1:
+        return a
+    square = a * a
+    if exponent == 2:
+        return square
+    if exponent == 4:
+        return square * square
+    return square * square * square if exponent == 6 else a**exponent
 
 
 def log_of_sum(log_a: Tensor, b: Tensor) -> Tensor:
@@ -99,17 +109,3 @@ def _type_where(context: Any) -> Any:
 @lower_builtin(where, types.Any, types.Any, types.Any)
 def _where(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return builder.select(*values)
-
-
-@overload(power)
-def _power(a, exponent) -> Any:  # type: ignore[no-untyped-def]
-    # The usual decays need no logarithm.
-    return lambda a, exponent: (
-        a * a
-        if exponent == 2
-        else a
-        if exponent == 1
-        else (a * a) * (a * a)
-        if exponent == 4
-        else a**exponent
-    )

@@ -16,8 +16,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import ndarray
-from torch import Tensor
 
+from .arrays import Array, empty
 from .compiling import compiled, inlined
 from .elementwise import Value
 from .kernels import launch
@@ -41,10 +41,11 @@ def launch_groups(
     """`launch` over the groups of the first argument's queries, with a workspace of each shape."""
     like, count = arguments[0], len(arguments[0])
     is_affordable = count >= WIDTH // 2 or sum(map(math.prod, spaces)) <= SPARE_ROOM
-    make: Any = like.new_empty
     if wide and is_affordable and has_lanes(like):
-        count, make = groups_of(count), workspace
-    made = [make(count, *shape) for shape in spaces]
+        count = groups_of(count)
+        made = [workspace(count, *shape) for shape in spaces]
+    else:
+        made = [empty(like, (count, *shape)) for shape in spaces]
     launch(kernel, count, *arguments, *made, work=work, in_teams=in_teams)
 
 
@@ -52,8 +53,8 @@ def groups_of(queries: int) -> int:
     return -(-queries // WIDTH)
 
 
-def has_lanes(tensor: Tensor) -> bool:
-    return tensor.is_cpu
+def has_lanes(array: Array) -> bool:
+    return type(array) is ndarray or array.is_cpu
 
 
 def workspace(count: int, *shape: int) -> ndarray:

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ def minimise(problem: Problem, options: Options) -> Optimum:
         optimum = optimum._replace(estimate=_within_range(optimum.estimate, problem, options))
     if len(options.levels) < 2:
         return optimum
-    return optimum._replace(estimate=_uncrossed(optimum.estimate, options))
+    return optimum._replace(estimate=uncrossed(optimum.estimate, options.levels).flatten())
 
 
 def _exact(problem: Problem, options: Options) -> Optimum:
@@ -81,7 +82,7 @@ def _within_range(estimate: Tensor, problem: Problem, options: Options) -> Tenso
     return inside + (estimate - estimate.detach())
 
 
-def _uncrossed(estimates: Tensor, options: Options) -> Tensor:
-    """Put the estimates in their levels' order, which rounding or a cone solver may have upset."""
-    ranks = np.argsort(options.levels).argsort().tolist()
-    return estimates.view(-1, len(ranks)).sort(dim=1, stable=True).values[:, ranks].flatten()
+def uncrossed(estimates: Tensor, levels: Sequence[float]) -> Tensor:
+    """(Q, L), in the levels' order, which rounding or a cone solver may have upset."""
+    ranks = torch.from_numpy(np.argsort(levels).argsort()).to(estimates.device)
+    return estimates.reshape(-1, len(ranks)).sort(dim=1, stable=True).values.index_select(1, ranks)

@@ -1,10 +1,12 @@
 """The exact solver for vector targets with squared loss, differentiated implicitly."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._runtime.arrays import Array, library_of
 from .._runtime.first_order import refuse_second_derivative
 from .._runtime.lanes import launch_groups
 from . import interior_point
@@ -20,91 +22,110 @@ NEGLIGIBLE_WEIGHT = 1e-12
 MOST_OUTPUTS_IN_LANES = 32
 
 
+class State(NamedTuple):
+    """Where the method ended. `interior_point.minimise` explains the fields."""
+
+    estimate: Array
+    states: Array
+    leans: Array
+    summary: Array
+
+
 def minimise(problem: Problem, norm: float) -> Optimum:
     """Minimise the risk when each target may move within a ball of this norm."""
     inputs = [t.contiguous() for t in (problem.targets, problem.radii, problem.lo, problem.hi)]
-    targets = inputs[0]
-    queries, rows, outputs = targets.shape
-    block = outputs if norm == 2 else 1
-    estimate, summary = targets.new_empty(queries, outputs), targets.new_ones(queries, 4)
-    states, leans = targets.new_zeros(3, queries, rows), torch.zeros_like(targets)
+    state = solved(inputs, norm)
+    estimate, weights = state.estimate, state.states[0]
+    if any(tensor.requires_grad for tensor in inputs):
+        estimate = _Minimiser.apply(*inputs, *state, norm)
+    return Optimum(estimate, lambda: (weights / weights.sum(1, keepdim=True), state.leans))
+
+
+def solved(problem: Sequence[Array], norm: float) -> State:
+    """For a problem's four fields, with no gradient."""
+    targets = problem[0]
+    (queries, rows, outputs), xp = targets.shape, library_of(targets)
+    shapes = (queries, outputs), (3, queries, rows), targets.shape, (queries, 4)
+    state = State(*(xp.zeros(s, dtype=targets.dtype, device=targets.device) for s in shapes))
+    state.summary[...] = 1
     for caution in CAUTIONS:
         steps = int(MAX_STEPS / (1 - caution) ** 2)
         launch_groups(
             interior_point.minimise,
-            *(*inputs, block, caution, steps, estimate, states, leans, summary),
+            *(*problem, outputs if norm == 2 else 1, caution, steps, *state),
             spaces=interior_point.spaces_for(rows, outputs),
-            work=100 * targets.numel(),
+            work=100 * queries * rows * outputs,
             wide=outputs <= MOST_OUTPUTS_IN_LANES,
             in_teams=False,
         )
-        if (gap := summary[:, 0].max().item()) <= interior_point.ACCEPTED_GAP:
-            break
-    else:
-        raise RuntimeError(
-            f"the vector solver did not converge (relative gap {gap:.1e}): "
-            "check the targets and weights for extreme values, or use backend='socp'"
-        )
-    weights = states[0].mul_(states[0] > NEGLIGIBLE_WEIGHT)
-    if any(tensor.requires_grad for tensor in inputs):
-        estimate = _Minimiser.apply(*inputs, estimate, states, leans, summary, block)
-    return Optimum(estimate, lambda: (weights / weights.sum(1, keepdim=True), leans))
+        if (gap := state.summary[:, 0].max().item()) <= interior_point.ACCEPTED_GAP:
+            state.states[0] *= state.states[0] > NEGLIGIBLE_WEIGHT
+            return state
+    raise RuntimeError(
+        f"the vector solver did not converge (relative gap {gap:.1e}): "
+        "check the targets and weights for extreme values, or use backend='socp'"
+    )
 
 
 class _Minimiser(torch.autograd.Function):
-    """Differentiate the optimality conditions, through the method's last Newton system."""
-
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         ctx.save_for_backward(*arguments[:-1])
-        ctx.block = arguments[-1]
+        ctx.norm = arguments[-1]
         return arguments[4].clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        targets, radii, lo, hi, estimate, (weights, shares, dampings), leans, summary = (
-            ctx.saved_tensors
-        )
-        queries, rows, outputs = targets.shape
-        _, scale, nu, softness = summary.split(1, 1)
-        scale, nu = scale.where(scale > 0, 1), nu * lo.any(1, keepdim=True)
-        radii, offsets = radii / scale, (targets - estimate[:, None]).div_(scale[..., None])
+        return *gradients(ctx.saved_tensors, ctx.norm, grad, ctx.needs_input_grad[0]), *[None] * 5
 
-        # A pass over the rows' vectors costs more than all else, so products stand in for sums.
-        in_blocks = (queries, rows, -1, ctx.block)
-        lengths = torch.linalg.vector_norm(offsets.view(in_blocks), dim=3)
-        reaches = lengths + radii[..., None]
-        losses = reaches.square().sum(2)
-        excess = losses - (weights * losses).sum(1, keepdim=True)
-        moved = offsets.addcmul_(radii[..., None], leans)  # A loss's slope in beta is -2 times it.
-        bends = (2 * weights * radii)[..., None] / lengths.clamp_min(0.01 / STIFFNESS)
-        springs, fixed = dampings.clamp_max(STIFFNESS), nu * lo.lerp(hi, shares)
 
-        # Unknowns: the changes of beta, of the level, and of log nu.
-        matrix = targets.new_zeros(queries, outputs + 2, outputs + 2)
-        both = torch.stack([springs, -fixed], 1)
-        matrix[:, :-2, :-2] = (spare := (4 * springs[..., None]) * moved).mT @ moved
-        matrix[:, -2:, :-2] = coupling = 2 * both @ moved
-        matrix[:, :-2, -2:] = coupling.mT
-        matrix[:, -2:, -2] = matrix[:, -2, -2:] = both.sum(2)
-        diagonal = matrix.diagonal(dim1=1, dim2=2)
-        diagonal[:, -1] = -softness[:, 0].clamp_min(STIFFNESS**-2)
-        diagonal[:, :outputs] += 2 + bends.sum(1)
-        bent = torch.mul(bends, leans, out=spare)
-        if ctx.block == 1:
-            diagonal[:, :outputs] -= bent.mul_(leans).sum(1)
-        else:
-            matrix[:, :outputs, :outputs] -= bent.mT @ leans
-        solved = torch.linalg.solve(matrix, torch.nn.functional.pad(grad, (0, 2)))
+def gradients(saved: Sequence[Tensor], norm: float, grad: Tensor, to_targets: bool) -> Any:
+    """In a problem's fields, which `saved` holds before its `State`.
 
-        step, growth = solved[:, None, :outputs].contiguous(), solved[:, -1:]
-        rises = -2 * (moved @ step.mT)[..., 0] - solved[:, -2:-1]
-        shifts, along = springs * rises + fixed * growth, leans @ step.mT
-        by_radii = 2 * (weights * along[..., 0] - shifts * reaches.sum(2))
-        by_bounds, by_targets = -scale * nu * (rises + growth * excess), None
-        if ctx.needs_input_grad[0]:
-            curved = torch.addcmul(step, leans, leans * step if ctx.block == 1 else along, value=-1)
-            by_targets = curved.mul_(bends).addcmul_(weights[..., None], step, value=2)
-            by_targets.addcmul_(shifts[..., None], moved, value=-2)
-        return by_targets, by_radii, by_bounds * (1 - shares), by_bounds * shares, *[None] * 5
+    It differentiates the optimality conditions, through the method's last Newton system.
+    """
+    targets, radii, lo, hi, estimate, (weights, shares, dampings), leans, summary = saved
+    queries, rows, outputs = targets.shape
+    block = outputs if norm == 2 else 1
+    _, scale, nu, softness = summary.split(1, 1)
+    scale, nu = scale.where(scale > 0, 1), nu * lo.any(1, keepdim=True)
+    radii, offsets = radii / scale, (targets - estimate[:, None]).div_(scale[..., None])
+
+    # A pass over the rows' vectors costs more than all else, so products stand in for sums.
+    in_blocks = (queries, rows, -1, block)
+    lengths = torch.linalg.vector_norm(offsets.view(in_blocks), dim=3)
+    reaches = lengths + radii[..., None]
+    losses = reaches.square().sum(2)
+    excess = losses - (weights * losses).sum(1, keepdim=True)
+    moved = offsets.addcmul_(radii[..., None], leans)  # A loss's slope in beta is -2 times it.
+    bends = (2 * weights * radii)[..., None] / lengths.clamp_min(0.01 / STIFFNESS)
+    springs, fixed = dampings.clamp_max(STIFFNESS), nu * lo.lerp(hi, shares)
+
+    # Unknowns: the changes of beta, of the level, and of log nu.
+    matrix = targets.new_zeros(queries, outputs + 2, outputs + 2)
+    both = torch.stack([springs, -fixed], 1)
+    matrix[:, :-2, :-2] = (spare := (4 * springs[..., None]) * moved).mT @ moved
+    matrix[:, -2:, :-2] = coupling = 2 * both @ moved
+    matrix[:, :-2, -2:] = coupling.mT
+    matrix[:, -2:, -2] = matrix[:, -2, -2:] = both.sum(2)
+    diagonal = matrix.diagonal(dim1=1, dim2=2)
+    diagonal[:, -1] = -softness[:, 0].clamp_min(STIFFNESS**-2)
+    diagonal[:, :outputs] += 2 + bends.sum(1)
+    bent = torch.mul(bends, leans, out=spare)
+    if block == 1:
+        diagonal[:, :outputs] -= bent.mul_(leans).sum(1)
+    else:
+        matrix[:, :outputs, :outputs] -= bent.mT @ leans
+    solved = torch.linalg.solve(matrix, torch.nn.functional.pad(grad, (0, 2)))
+
+    step, growth = solved[:, None, :outputs].contiguous(), solved[:, -1:]
+    rises = -2 * (moved @ step.mT)[..., 0] - solved[:, -2:-1]
+    shifts, along = springs * rises + fixed * growth, leans @ step.mT
+    by_radii = 2 * (weights * along[..., 0] - shifts * reaches.sum(2))
+    by_bounds, by_targets = -scale * nu * (rises + growth * excess), None
+    if to_targets:
+        curved = torch.addcmul(step, leans, leans * step if block == 1 else along, value=-1)
+        by_targets = curved.mul_(bends).addcmul_(weights[..., None], step, value=2)
+        by_targets.addcmul_(shifts[..., None], moved, value=-2)
+    return by_targets, by_radii, by_bounds * (1 - shares), by_bounds * shares

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from drcme_torch import DRCMELayer, _search
-from drcme_torch._engine import fused, fused_found
+from drcme_torch._engine import fused
 from drcme_torch._learning import fused_loss, fused_prototypes
 
 # Their results, or the shapes of those, have to reach the host.
@@ -49,7 +49,7 @@ class Recorded(TorchDispatchMode):
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(_search, "_scannable", lambda request: False)
     monkeypatch.setattr(fused, "estimate", lambda *call: None)
-    monkeypatch.setattr(fused_found, "shortcut_for", lambda *call: None)
+    monkeypatch.setattr(fused.found, "shortcut_for", lambda *call: None)
     monkeypatch.setattr(fused_loss, "is_usual", lambda *batch: False)
     monkeypatch.setattr(fused_prototypes, "is_usual", lambda *batch: False)
 

@@ -11,7 +11,7 @@ import torch
 
 import drcme_torch
 from drcme_torch import DRCMELayer, _search
-from drcme_torch._engine import entry, fused, fused_found, widening
+from drcme_torch._engine import entry, fused, widening
 
 KINDS = [{}, {"quantile": 0.3}, {"quantile": [0.8]}, {"num_classes": 3}, {"num_classes": 900}]
 RULES = [
@@ -35,7 +35,8 @@ PAPERS_RULES = [
 def on_tensors():
     with (
         mock.patch.object(fused, "estimate", lambda *call: None),
-        mock.patch.object(fused_found, "shortcut_for", lambda *call: None),
+        mock.patch.object(fused, "read", lambda *call: None),
+        mock.patch.object(fused.found, "shortcut_for", lambda *call: None),
     ):
         yield
 

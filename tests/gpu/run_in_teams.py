@@ -16,7 +16,7 @@ import torch
 from llvmlite import ir
 
 from drcme_torch import drcme, solve
-from drcme_torch._engine import fused_answer
+from drcme_torch._engine.fused import answer
 from drcme_torch._runtime import lanes, teams
 from drcme_torch._solvers import adversary
 
@@ -113,5 +113,5 @@ def answers():
 
 if __name__ == "__main__":
     teams.TEAM, lanes.has_lanes = Threads(), lambda tensor: False
-    adversary.launch = lanes.launch = fused_answer.launch = launch
+    adversary.launch = lanes.launch = answer.launch = launch
     torch.save(answers(), sys.argv[1])

@@ -14,7 +14,7 @@ import torch
 from cases import Case
 
 from drcme_torch import drcme, solve
-from drcme_torch._engine import fused_answer
+from drcme_torch._engine.fused import answer
 from drcme_torch._runtime import cuda as runtime
 from drcme_torch._runtime import cuda_entry, kernels, lanes
 from drcme_torch._solvers import adversary
@@ -32,7 +32,7 @@ def test_every_numba_kernel_compiles_and_takes_the_words_that_it_is_given(monkey
         launches[kernel] = cuda_entry.layouts_of(tensors), scratch is not None
         kernels.launch(kernel, count, *arguments, scratch=scratch, **options)
 
-    for module in (adversary, lanes, fused_answer):
+    for module in (adversary, lanes, answer):
         monkeypatch.setattr(module, "launch", record)
     monkeypatch.setattr(lanes, "has_lanes", lambda tensor: False)
     for case in map(Case, ("scalar", "box")):

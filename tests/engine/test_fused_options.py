@@ -1,0 +1,132 @@
+"""Random mixes of options and data, in the kernels and on tensors."""
+
+import math
+import os
+import random
+from unittest import mock
+
+import oracle
+import pytest
+import torch
+from test_fused import DISCRETE, on_tensors
+
+from drcme_torch import DRCMELayer, drcme
+from drcme_torch._engine import entry
+
+SEEDS = range(int(os.environ.get("SEEDS", 240)))
+AXES = [
+    [{}, {}, {"k": 1}, {"k": 7}, {"k": 20}],
+    [{}, {}, {"rho": 0}, {"rho": 0.1}, {"rho_ratio": 0.04}]
+    + [{"rho_spacing": size} for size in (0, 0.05, 0.7, 1.5)],
+    [{}, {"decay": 0}, {"decay": 1}, {"decay": 2}, {"decay": 2.5}, {"decay": 4}],
+    [{}, {}, {"distance": "cosine"}, {"distance": "manhattan"}],
+]
+MOVES = [{}, {}, {"theta": 0.3}, {"theta": math.inf}, {"target_radius": 0}, {"target_radius": 2.0}]
+KINDS = [
+    {},
+    {"bounds": (-1, 2.5)},
+    {"quantile": 0.3},
+    {"quantile": [0.9, 0.2, 0.5], "bounds": (-1, math.inf)},
+    {"out_features": 3},
+    {"out_features": 3, "norm": math.inf},
+    {"num_classes": 3},
+    {"num_classes": 40},
+    {"num_classes": 4, "balanced": True},
+]
+
+
+def drawn(seed):
+    """A layer's options, its rows, and queries. Odd seeds have discrete keys."""
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    options = dict(draw.choice(KINDS))
+    for axis in AXES + [MOVES] * ("num_classes" not in options):
+        options |= draw.choice(axis)
+    rows = draw.choice([21, 90, 700])
+    points = draw.choice([*DISCRETE.values()])(rows + 19) if seed % 2 else torch.randn(rows + 19, 5)
+    keys, queries = points.double().split([rows, 19])
+    if count := options.get("num_classes"):
+        targets = (count * torch.rand(rows) ** 2).long()
+    else:
+        targets = torch.randn(rows, options.get("out_features", 1)).double().squeeze(1) ** 3
+        targets = targets.round() if draw.random() < 0.3 else targets
+        targets = targets.clamp(*options.get("bounds", (-99, 99)))
+    weights = torch.rand(rows).double() + 0.05 if draw.random() < 0.25 else None
+    return options, (keys, targets, weights), queries
+
+
+def layer_for(options, rows):
+    head = DRCMELayer(rows[0].shape[1], dtype=torch.float64, **options).eval()
+    head.bank.add(*rows[:2], weights=rows[2])
+    return head
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_kernels_give_the_answers_and_gradients_of_the_tensors(seed):
+    options, rows, queries = drawn(seed)
+    leaves = [queries.requires_grad_()]
+    for unit in {"rho", "rho_ratio", "rho_spacing"} & options.keys():
+        if options[unit] and seed % 3:
+            options[unit] = torch.nn.Parameter(torch.tensor(options[unit], dtype=torch.float64))
+            leaves.append(options[unit])
+    head = layer_for(options, rows)
+
+    def results(*given):
+        output = head(queries, *given[:2], weights=given[2] if given else None)
+        return output, torch.autograd.grad(output.cos().sum(), leaves, materialize_grads=True)
+
+    with on_tensors():
+        output, gradients = results()
+    slack = 1e-6 if "out_features" in options else 1e-10
+    for found in results(), results(*rows):
+        torch.testing.assert_close(found[0], output, atol=slack, rtol=slack)
+        assert all(gradient.isfinite().all() for gradient in found[1])
+        if "num_classes" in options:
+            assert torch.equal(found[0].argmax(1), output.argmax(1))
+        if not seed % 2:  # Of rows that tie, any may get the gradient.
+            torch.testing.assert_close(found[1], gradients, atol=1e3 * slack, rtol=1e3 * slack)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+def test_the_kernels_give_the_sets_intervals_and_novelty_of_the_tensors(seed):
+    options, rows, queries = drawn(seed + 10**6)
+    head = layer_for(options, rows)
+    head.calibrate()
+    predict = head.predict_set if "num_classes" in options else head.predict_interval
+    queries = queries[:18].view(2, 9, -1)
+    with on_tensors():
+        expected = predict(queries, 0.7), head.novelty(queries)
+    found = predict(queries, 0.7), head.novelty(queries)
+    torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *KINDS,
+        {"k": 10},
+        {"k": 10, "num_classes": 9},
+        {"theta": math.inf},
+        {"learn": ["rho"]},
+        {"learn": ["rho"], "num_classes": 3},
+    ],
+    ids=str,
+)
+def test_common_options_need_no_tensors(options):
+    keys, queries = torch.randn(800, 5), torch.randn(50, 5, requires_grad=True)
+    count, shape = options.get("num_classes"), (800, options.get("out_features", 1))
+    targets = torch.randint(count, (800,)) if count else torch.rand(shape).squeeze(1)
+    head = layer_for(options, (keys, targets, None))
+    head.calibrate()
+    with mock.patch.object(entry, "_general", side_effect=AssertionError):
+        head(queries).sum().backward()
+        (head.predict_set if count else head.predict_interval)(queries), head.novelty(queries)
+    assert queries.grad.isfinite().all() and all(p.grad != 0 for p in head.parameters())
+
+
+@pytest.mark.parametrize("options", [{"target_radius": 3.0}, {}, {"theta": 1.0}], ids=str)
+def test_repeated_keys_keep_a_given_target_radius(options):
+    keys, targets = torch.randint(2, (300, 2)).double(), torch.randn(300).double() ** 3
+    for query, found in zip(keys[:4], drcme(keys[:4], keys, targets, **options), strict=True):
+        problem = oracle.local_problem((keys - query).norm(dim=1), targets, **options)
+        assert found.item() == pytest.approx(oracle.scalar_minimiser(problem), abs=1e-6)
