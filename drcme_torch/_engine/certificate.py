@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from .._inputs.options import Number
+from .._runtime.elementwise import power
 from .._search import FAR, nearest_rival
 from .._solvers.classes import slotted
 from .classes import votes
 from .neighbourhood import Neighbourhood
 from .rule import rho_of
 
-BISECTIONS = 40
+BISECTIONS = 24  # As many as a float32 has bits.
 
 
 class _Drift(NamedTuple):
@@ -65,9 +66,8 @@ def _majority_radius(neighbourhood: Neighbourhood, answer: Tensor, drift: _Drift
     scale = (drift.outer - neighbourhood.nearest).clamp_min(torch.finfo(torch.float64).tiny)
 
     def weight(inside: Tensor) -> Tensor:
-        return (
-            (inside / scale).relu() ** neighbourhood.decay if neighbourhood.decay else inside >= 0
-        )
+        decay = neighbourhood.decay
+        return power((inside / scale).relu_(), decay) if decay else inside >= 0
 
     # Rows that were not found may belong to any class, so none of them may come in reach.
     unseen = (neighbourhood.found.beyond - drift.outer) / drift.outward

@@ -104,7 +104,7 @@ def count_within(distances: Tensor, limit: Tensor) -> Tensor:
 @overload(count_within)
 def _count_within(distances, limit) -> Any:  # type: ignore[no-untyped-def]
     def count(distances, limit) -> Value:  # type: ignore[no-untyped-def]
-        total = 0.0
+        total: Value = 0.0
         for i in range(len(distances)):
             total += indicator(distances[i] <= limit)
         return total

@@ -145,8 +145,10 @@ def as_labels(name: str, values: Any, shape: Sequence[int] | None, device: torch
 
 def working_dtype(*tensors: Tensor | None) -> torch.dtype:
     """float64 if any tensor is, else float32: half precision is never computed in."""
-    double = any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors)
-    return torch.float64 if double else torch.float32
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype == torch.float64:
+            return torch.float64
+    return torch.float32
 
 
 def widened(values: Tensor) -> Tensor:

@@ -17,13 +17,14 @@ from numpy import ndarray
 
 from .._runtime.compiling import compiled, kernel
 from .._runtime.elementwise import Value, where
-from .._runtime.lanes import any_of, gathered, group_at, in_lane, lane_of, opened, zero_like
+from .._runtime.lanes import any_of, group_at, in_lane, lane_of, opened, zero_like
 from .adversary import admit, load_values, load_weights
 
 # On a least risk of 1/4 to 1. The first is aimed at; an answer above the second is refused.
 AIMED_GAP, ACCEPTED_GAP = 1e-13, 1e-9
 FIRST_AIM = 0.3
 SMOOTHING = 0.1  # As a share of the gap.
+NO_SMOOTHING = 1e-150
 
 # The rows of the workspace that hold a number for each row of the problem. `taken` and `spared`
 # are the duals of `under` and `over`: the optional weight that the worst case uses and leaves.
@@ -68,26 +69,19 @@ def minimise(
 
     That fills its estimate and leans, and for the gradient the method's last state: `states` holds
     each row's (weight, share, damping), and `summaries` each query's (gap, scale, nu for the given
-    lo and hi, softness of log nu). A query whose gap is already accepted is left as it is.
+    lo and hi, softness of log nu).
     """
-    rows, vectors = opened(all_rows[start]), opened(all_vectors[start])
-    space, m = (rows, vectors, opened(all_systems[start])), targets.shape[2]
+    rows, m = opened(all_rows[start]), targets.shape[2]
+    space = rows, opened(all_vectors[start]), opened(all_systems[start])
     for number in range(start, stop):
         group = group_at(rows, number)
-        pending = ~(gathered(rows, summaries[group, 0]) <= ACCEPTED_GAP)
-        if not any_of(pending):
-            continue
-        n = load_weights(lo[group], hi[group], rows[LO], rows[HI])
-        # With a step they have the targets' strided type, so that one compilation serves both.
-        load_values(radii[group, ::1], rows[HI], n, rows[RADIUS, ::1])
-        for c in range(m):
-            load_values(targets[group, :, c], rows[HI], n, vectors[TARGET, :, c])
-        units, aim = _normalise(n, block, space), FIRST_AIM + zero_like(rows[LO, 0])
+        n, units = load_problem(targets[group], radii[group], lo[group], hi[group], block, space)
+        aim = FIRST_AIM + zero_like(rows[LO, 0])
         smoothing = SMOOTHING * aim
-        _evaluate(n, block, smoothing, space)
+        evaluate(n, block, smoothing, space)
         pairs, level, nu, slack = _start(n, block, space)
 
-        size, shrink, moved, last_steps, landed = 1.0, 0.1, 1.0, 0.0, pending & False
+        size, shrink, moved, last_steps, pending, landed = 1.0, 0.1, 1.0, 0.0, aim > 0, aim < 0
         for _ in range(steps):
             products = nu * slack
             for i in range(n):
@@ -100,7 +94,7 @@ def minimise(
             done, landed = pending & (arrived if caution else landed), arrived
             if any_of(done):
                 results = estimates[group], states[:, group], leans[group], summaries[group]
-                _report(n, done, gap, nu, level, space, units, results)
+                report(n, done, gap, nu, level, space, units, results)
                 pending &= ~done
                 if not any_of(pending):
                     break
@@ -129,7 +123,21 @@ def minimise(
                 level + size * space[2][STEP, m] + moved,
                 smoothing + size * d_smoothing,
             )
-            _evaluate(n, block, smoothing, space)
+            evaluate(n, block, smoothing, space)
+
+
+@compiled
+def load_problem(
+    targets: ndarray, radii: ndarray, lo: ndarray, hi: ndarray, block: int, space: Space
+) -> tuple[int, tuple[Value, Value]]:
+    """A group's, normalised. The most rows in reach, and the units."""
+    rows, vectors, _ = space
+    n = load_weights(lo, hi, rows[LO], rows[HI])
+    # With a step they have the targets' strided type, so that one compilation serves both.
+    load_values(radii[:, ::1], rows[HI], n, rows[RADIUS, ::1])
+    for c in range(targets.shape[2]):
+        load_values(targets[:, :, c], rows[HI], n, vectors[TARGET, :, c])
+    return n, _normalise(n, block, space)
 
 
 @compiled
@@ -158,7 +166,7 @@ def _normalise(n: int, block: int, space: Space) -> tuple[Value, Value]:
         rows[SPAN, i] = where(span > 1e-14 * rows[HI, i], span, 0.0)
         for c in range(m):
             targets[i, c] -= system[CENTRE, c]
-    _evaluate(n, block, 1e-150 + zero_like(mass), space)
+    evaluate(n, block, NO_SMOOTHING + zero_like(mass), space)
     scale = math.sqrt(admit(rows[LOSS], rows[LO], rows[HI], n)[1])
     inverse = where(scale > 1e-140, 1 / scale, 0.0)
     for i in range(n):
@@ -170,7 +178,7 @@ def _normalise(n: int, block: int, space: Space) -> tuple[Value, Value]:
 
 
 @compiled
-def _evaluate(n: int, block: int, smoothing: Value, space: Space) -> None:
+def evaluate(n: int, block: int, smoothing: Value, space: Space) -> None:
     """Each row's offset, smoothed worst loss and gradient, and its blocks' inverse lengths."""
     rows, vectors, system = space
     m, beta, blur = vectors.shape[2], system[BETA], smoothing * smoothing
@@ -211,7 +219,7 @@ def _advance(n: int, size: Value, space: Space) -> Value:
 
 
 @compiled
-def _report(
+def report(
     n: int,
     done: Value,
     gap: Value,

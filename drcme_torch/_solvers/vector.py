@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from .._runtime.arrays import Array, library_of
+from .._runtime.elementwise import fixed
 from .._runtime.first_order import refuse_second_derivative
 from .._runtime.lanes import launch_groups
-from . import interior_point
+from . import descent, interior_point
 from .problem import Optimum, Problem
 
 # Long steps almost always arrive; short ones are the slow and sure way.
@@ -41,30 +42,37 @@ def minimise(problem: Problem, norm: float) -> Optimum:
     return Optimum(estimate, lambda: (weights / weights.sum(1, keepdim=True), state.leans))
 
 
-def solved(problem: Sequence[Array], norm: float) -> State:
-    """For a problem's four fields, with no gradient."""
+def solved(problem: Sequence[Array], norm: float, tries: int = 0) -> State:
+    """For a problem's four fields, with no gradient. Each try leaves fewer queries to the next."""
     targets = problem[0]
     (queries, rows, outputs), xp = targets.shape, library_of(targets)
     shapes = (queries, outputs), (3, queries, rows), targets.shape, (queries, 4)
     state = State(*(xp.zeros(s, dtype=targets.dtype, device=targets.device) for s in shapes))
     state.summary[...] = 1
-    for caution in CAUTIONS:
-        steps = int(MAX_STEPS / (1 - caution) ** 2)
-        launch_groups(
-            interior_point.minimise,
-            *(*problem, outputs if norm == 2 else 1, caution, steps, *state),
-            spaces=interior_point.spaces_for(rows, outputs),
-            work=100 * queries * rows * outputs,
-            wide=outputs <= MOST_OUTPUTS_IN_LANES,
-            in_teams=False,
-        )
-        if (gap := state.summary[:, 0].max().item()) <= interior_point.ACCEPTED_GAP:
-            state.states[0] *= state.states[0] > NEGLIGIBLE_WEIGHT
-            return state
-    raise RuntimeError(
-        f"the vector solver did not converge (relative gap {gap:.1e}): "
-        "check the targets and weights for extreme values, or use backend='socp'"
+    caution = CAUTIONS[tries - 1]
+    pace = [caution, int(MAX_STEPS / (1 - caution) ** 2)] if tries else []
+    launch_groups(
+        interior_point.minimise if tries else descent.minimise,
+        *(*problem, outputs if norm == 2 else 1, *pace, *state),
+        spaces=interior_point.spaces_for(rows, outputs),
+        work=(100 if tries else 10) * queries * rows * outputs,
+        wide=outputs <= MOST_OUTPUTS_IN_LANES,
+        in_teams=False,
     )
+    state.states[0] *= state.states[0] > NEGLIGIBLE_WEIGHT
+    (left,) = xp.where(~(state.summary[:, 0] <= interior_point.ACCEPTED_GAP))
+    if not len(left):
+        return state
+    if tries == len(CAUTIONS):
+        raise RuntimeError(
+            f"the vector solver did not converge (relative gap {state.summary[:, 0].max():.1e}): "
+            "check the targets and weights for extreme values, or use backend='socp'"
+        )
+    if len(left) == queries:
+        return solved(problem, norm, tries + 1)
+    rest = solved([fixed(field)[left] for field in problem], norm, tries + 1)
+    state.estimate[left], state.states[:, left], state.leans[left], state.summary[left] = rest
+    return state
 
 
 class _Minimiser(torch.autograd.Function):

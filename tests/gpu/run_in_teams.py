@@ -97,17 +97,23 @@ def answers():
     queries, keys = torch.randn(4, 3).requires_grad_(), torch.randn(200, 3)
     keys[100:110], numbers, labels = keys[:10], torch.randn(200), torch.randint(30, (200,))
     queries.data[0] = keys[0]  # Two classes lie alike there.
-    weights, results = torch.rand(200) + 0.1, []
+    weights, rho, results = torch.rand(200) + 0.1, torch.tensor(0.1, requires_grad=True), []
     for call in (
         partial(drcme, targets=numbers),
         partial(drcme, targets=numbers.round(), quantile=0.3, weights=weights),
         partial(drcme, targets=numbers, k=9, rho_ratio=0.1),
-        partial(drcme, targets=labels, num_classes=30),
+        partial(drcme, targets=numbers.clamp(0, 1), k=9, bounds=(0, 1), quantile=[0.2, 0.6]),
+        partial(drcme, targets=numbers, decay=2, rho_spacing=rho, theta=0.5),
+        partial(drcme, targets=labels, num_classes=30, k=5),
+        partial(drcme, targets=labels, num_classes=30, decay=2, rho_spacing=rho),
         partial(drcme, targets=labels % 3, num_classes=3, weights=weights),
         lambda *points: sum(solve(*points, numbers)[:2]),
     ):
         output = call(queries, keys)
-        results += output, *torch.autograd.grad(output.cos().sum(), queries)
+        results += (
+            output,
+            *torch.autograd.grad(output.cos().sum(), (queries, rho), materialize_grads=True),
+        )
     return results
 
 

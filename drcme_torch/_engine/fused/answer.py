@@ -1,8 +1,8 @@
 """Run the fused kernels, on the CPU or a GPU."""
 
 import math
-from functools import reduce
-from operator import add
+from collections.abc import Sequence
+from itertools import batched
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,11 +36,15 @@ class Found(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """What a backward pass needs. For scalars the forward pass has found the slopes."""
+    """What a backward pass needs.
+
+    For scalars, each level's slopes in the distances and in rho's logarithm are `known`. For
+    vectors, the problem and the solver's last state are.
+    """
 
     plan: Plan
     found: Found
-    known: tuple[Array, ...]
+    known: Sequence[Array]
 
     def times(self, grad: Tensor) -> tuple[Array, Array | None]:
         """From the gradient in the estimates to that in the distances, and each query's in rho."""
@@ -53,10 +57,15 @@ class Slopes(NamedTuple):
             else:
                 _pull_vectors(plan, found, self.known, grad, pulled)
             return pulled[0], None if plan.rho is None else pulled[1] / plan.rule.rho
-        given, (slopes, by_log_rho) = as_array(grad).reshape(-1, len(plan.moves)).T, self.known
+        given = as_array(grad).reshape(-1, len(plan.moves))
+        by_distances = by_log_rho = 0.0
         with np.errstate(invalid="ignore"):  # A gradient scaler sends infinities on purpose.
-            by_rho = None if plan.rho is None else (by_log_rho * given).sum(0) / plan.rule.rho
-            return reduce(add, (slopes[i] * given[i, :, None] for i in range(len(given)))), by_rho
+            for level, (slopes, slope) in enumerate(batched(self.known, 2, strict=True)):
+                part = slopes * given[:, level, None]
+                by_distances = by_distances + part if level else part
+                if plan.rho is not None:
+                    by_log_rho = by_log_rho + slope * given[:, level]
+        return by_distances, None if plan.rho is None else by_log_rho / plan.rule.rho
 
 
 def relative(weights: Array) -> Array | None:
@@ -84,8 +93,8 @@ def answer(
     Scalar estimates are (Q,). Classes, vectors or several levels give them a second dimension.
     """
     like, count = found.distances, found.distances.shape[0]
-    verdicts = np.empty(count) if type(like) is ndarray else cuda.mailbox(count)
-    known: tuple[Array, ...] = ()
+    verdicts: Array = np.empty(count) if type(like) is ndarray else cuda.mailbox(count)
+    known: Sequence[Array] = ()
     if plan.num_classes:
         output = empty(like, (count, plan.num_classes), dtype)
         _classify(plan, found, output, NOTHING, verdicts, verdicts)
@@ -95,7 +104,7 @@ def answer(
     else:
         targets, problem = posed(plan, found, verdicts)
         known = targets, problem, *(state := vector.solved([targets, *problem], plan.norm))
-        result = torch.tensor(state.estimate, dtype=dtype, device="cpu")
+        result = torch.from_numpy(state.estimate).to(dtype, copy=True)
     return result, verdicts, Slopes(plan, found, known) if wants_gradient else None
 
 
@@ -110,7 +119,7 @@ def received(verdicts: Array, distances: Array) -> ndarray:
 def posed(plan: Plan, found: Found, verdicts: ndarray) -> tuple[ndarray, ndarray]:
     """On the CPU: the rows' (Q, M, m) targets, and their (3, Q, M) radii, lo and hi."""
     distances, places, targets, weights, is_all = found
-    targets = targets[places].astype(np.float64, "C", copy=False).reshape(*places.shape, -1)
+    targets = targets.take(places, 0).astype(np.float64, copy=False).reshape(*places.shape, -1)
     problem, moves = np.zeros((3, *places.shape)), _vector_moves(plan, targets.shape[2])
     inputs = distances, targets, weights, is_all, plan.rule, moves
     _launch_groups(pose, *inputs, problem, verdicts, outputs=targets.shape[2])
@@ -124,7 +133,7 @@ def _vector_moves(plan: Plan, outputs: int) -> Targets:
 
 
 def _pull_vectors(
-    plan: Plan, found: Found, known: tuple[ndarray, ...], grad: Tensor, pulled: tuple[ndarray, ...]
+    plan: Plan, found: Found, known: Sequence[ndarray], grad: Tensor, pulled: tuple[ndarray, ...]
 ) -> None:
     targets, problem, *state = map(torch.from_numpy, known)
     gradient = vector.gradients([targets, *problem, *state], plan.norm, grad.double(), False)[1:]
@@ -134,16 +143,18 @@ def _pull_vectors(
 
 def _scalars(
     plan: Plan, found: Found, dtype: torch.dtype, verdicts: Array, wants_gradient: bool
-) -> tuple[Tensor, tuple[Array, ...]]:
-    like, shape = found.distances, (len(plan.moves), *found.distances.shape)
-    output = empty(like, shape[:2], dtype)
-    known = (empty(like, shape), empty(like, shape[:2])) if wants_gradient else ()
-    for i, moves in enumerate(plan.moves):
-        slopes = (known[0][i], known[1][i]) if known else (NOTHING, verdicts)
-        _launch_groups(regress, *found, plan.rule, output[i], *slopes, verdicts, moves)
-    if len(plan.moves) > 1:
-        return uncrossed(as_tensor(output.T), [moves.level for moves in plan.moves]), known
-    return as_tensor(output[0]) if type(like) is ndarray else output[0].detach(), known
+) -> tuple[Tensor, Sequence[Array]]:
+    like, levels, known = found.distances, [], list[Array]()
+    for moves in plan.moves:
+        output, slopes = empty(like, verdicts.shape, dtype), (NOTHING, verdicts)
+        if wants_gradient:
+            slopes = empty(like, like.shape), empty(like, verdicts.shape)
+            known += slopes
+        _launch_groups(regress, *found, plan.rule, output, *slopes, verdicts, moves)
+        levels.append(as_tensor(output))
+    if len(levels) == 1:
+        return levels[0], known
+    return uncrossed(torch.stack(levels, 1), [moves.level for moves in plan.moves]), known
 
 
 def _scratch_shape(wanted: int, classes: int | None) -> tuple[int, int]:

@@ -94,7 +94,8 @@ def classify(
         used, total, squares = 0, 0.0, 0.0
         if len(weights):
             scale(lo, hi, weights[q], count)
-        count = count if verdict == ANSWERED and lo[0] > LEAST_WEIGHT else 0
+        by_reach = not (lo[0] or rule.decay)  # With no mandatory row, all in reach vote.
+        count = count if verdict == ANSWERED and (lo[0] > LEAST_WEIGHT or by_reach) else 0
         for i in own(count):
             slots[i] = labels[indices[q, i]]
         meet()
@@ -111,7 +112,8 @@ def classify(
             squares += hi[i] * hi[i]
         used, total, squares = summed((used, total, squares))
         for s in own(used):
-            shares[s] = share(mandatory[s], max(total - in_reach[s], 0.0), 1.0)
+            others = max(total - in_reach[s], 0.0)
+            shares[s] = in_reach[s] if by_reach else share(mandatory[s], others, 1.0)
         meet()
         votes = best = second = 0.0
         for s in range(used):

@@ -56,7 +56,7 @@ def shared_plan(options: Options, least: int, most: int, dtype: torch.dtype) -> 
 
 
 def _new_plan(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:
-    k, outer_rank, stretch, rho, unit, decay, *rest = rule_of(options, rows, dtype)
+    k, outer_rank, stretch, rho, unit, decay, slack, is_guarded = rule_of(options, rows, dtype)
     radius, theta = options.target_radius, 1.0 if options.theta is None else float(options.theta)
     is_usual = (
         options.backend == "closed_form"
@@ -72,7 +72,9 @@ def _new_plan(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:
     wanted = min(rows_to_find(options, rows), rows)
     if decay and not rho:  # No spacing is needed.
         wanted = outer_rank = min(int(k) + 1, rows)
-    rule = Rule(int(k), int(outer_rank), float(stretch), float(rho), unit, float(decay), *rest)
+    rule = Rule(
+        int(k), int(outer_rank), float(stretch), float(rho), unit, float(decay), slack, is_guarded
+    )
     moves = tuple(_moves(options, rule, theta, level) for level in options.levels or [SQUARED])
     return Plan(wanted, rule, moves, options.num_classes, options.norm)
 

@@ -155,7 +155,9 @@ class _Answered(torch.autograd.Function):
         return by_queries, None, by_rho, None
 
 
-def _pulled(points: Array, keys: Tensor | None, distance: str, found: tuple[Array, ...]) -> Tensor:
+def _pulled(
+    points: Array, keys: Tensor | None, distance: str, found: tuple[Array, Array, Array]
+) -> Tensor:
     """The gradient in the queries, from their rows' distances, keys and gradients."""
     if keys is None:
         gradient = np.zeros(points.shape, points.dtype)
