@@ -61,8 +61,10 @@ def minimise(
     for number in range(start, stop):
         group = group_at(rows, number)
         n, units = load_problem(targets[group], radii[group], lo[group], hi[group], block, space)
-        last, steps = zero_like(rows[LO, 0]), 0
-        pending = last == 0
+        last = mandatory = zero_like(rows[LO, 0])
+        for i in range(n):
+            mandatory += rows[LO, i]
+        pending, steps = mandatory > 0, 0  # Or the worst row ties with the level, which is a kink.
         while any_of(pending):
             evaluate(n, block, NO_SMOOTHING + zero_like(last), space)
             threshold, level, mass = admit(rows[LOSS], rows[LO], rows[HI], n)

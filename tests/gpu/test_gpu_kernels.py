@@ -95,7 +95,10 @@ def test_tags_episodes_and_float64_in_several_parts(device, dtypes, monkeypatch)
         {},
         {"quantile": 0.3, "distance": "cosine"},
         {"k": 5, "rho_ratio": 0.1},
+        {"k": 5, "quantile": [0.7, 0.2], "bounds": (-9, 9)},
         {"num_classes": 3},
+        {"num_classes": 3, "k": 4},
+        {"num_classes": 3, "balanced": True},
         {"num_classes": 900, "distance": "cosine"},
     ],
     ids=str,
@@ -138,6 +141,21 @@ def test_the_usual_call_on_a_weighted_bank(device, dtype, monkeypatch):
     expected = by_tensors(head, queries)
     monkeypatch.setattr(entry, "_general", None)
     torch.testing.assert_close(with_gradient(head, queries), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_classes": 3}], ids=str)
+@pytest.mark.parametrize("rho_on_host", [False, True])
+def test_the_usual_call_gives_rho_its_gradient(device, options, rho_on_host, monkeypatch):
+    keys, queries = torch.randn(103, 5, device=device).split([100, 3])
+    targets = torch.arange(100, device=device) % 3
+    rho = torch.tensor(0.1, device="cpu" if rho_on_host else device)
+
+    def call(rho):
+        return drcme(queries, keys, targets, decay=2, rho_spacing=rho, **options)
+
+    expected = by_tensors(call, rho)
+    monkeypatch.setattr(entry, "_general", None)
+    torch.testing.assert_close(with_gradient(call, rho), expected, atol=1e-5, rtol=1e-5)
 
 
 def test_the_cosine_of_zero_and_extreme_vectors(device):

@@ -46,7 +46,7 @@ def found_for(
     distances, slots = nearest
     rows = slots if support.key_rows is None else as_array(support.key_rows)[slots]
     targets = as_array(support.targets)
-    targets = targets.ravel() if targets.shape[1:] == (1,) else targets
+    targets = targets.ravel() if targets.ndim == 1 or targets.shape[1] == 1 else targets
     if support.targets.dtype is torch.float64 and abs(targets[rows]).max() > LARGEST:
         return None
     if (weights := _weights(support, options, targets, rows)) is None:
