@@ -4,6 +4,7 @@ import math
 
 from numba.extending import register_jitable
 
+from .._inputs.options import Options
 from .._runtime.elementwise import Value, at_least, at_most, log_of_sum, minimum
 
 TINY = 1e-30
@@ -35,6 +36,11 @@ PEER_WEIGHT = 0.5
 POWER = 16
 # A step of the optimiser on a key, and on the scale, counts this many times.
 KEY_GAIN, SCALE_GAIN = 0.7, 6.0
+
+
+def fineness_of(options: Options) -> float:
+    """The factor on the smoothing for this kind of target."""
+    return 1.0 if options.num_classes else REAL_SMOOTHING
 
 
 @register_jitable

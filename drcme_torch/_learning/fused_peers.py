@@ -8,7 +8,7 @@ from numpy import ndarray
 from .._engine.rule import soft_depths
 from .._runtime.compiling import kernel, kernel_with_nan
 from . import formulas
-from .formulas import FARTHEST, REAL_SMOOTHING, RHO, TINY
+from .formulas import FARTHEST, RHO, TINY
 
 # The numbers that are kept for each row, and for the batch.
 FIELDS = 3
@@ -40,6 +40,7 @@ def centre(points: ndarray, mean: ndarray, centred: ndarray) -> bool:
 def measure(
     distances: ndarray,
     labels: ndarray,
+    fineness: float,
     tags: ndarray,
     rows: ndarray,
     batch: ndarray,
@@ -48,7 +49,7 @@ def measure(
     """Turn the points' products into distances, and find how far inside its edge each peer lies.
 
     In the worst case that edge is gamma - rho for a row that agrees, and gamma + rho for another.
-    Real targets have no `labels` and agree in part, so `inside` gets a plane for each edge.
+    Targets that agree in part have no `labels`, and `inside` gets a plane for each edge.
     """
     count, squares, zero = len(tags), rows[SQUARE], np.float32(0)
     for i in range(count):
@@ -76,9 +77,7 @@ def measure(
         scatter += float(square)
     deviation = math.sqrt(max(scatter / pairs, TINY))
     batch[PAIRS], batch[MEAN], batch[DEVIATION] = pairs, mean, deviation
-    batch[SMOOTHING] = formulas.smoothing_of(mean, deviation) * (
-        1 if len(labels) else REAL_SMOOTHING
-    )
+    batch[SMOOTHING] = formulas.smoothing_of(mean, deviation) * fineness
 
     unit, farthest, rho = np.float32(1 / batch[SMOOTHING]), np.float32(FARTHEST), np.float32(RHO)
     for i in range(count):

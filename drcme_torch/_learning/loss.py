@@ -88,8 +88,7 @@ def _training_losses(
     estimate = None if prototypes is None else prototypes(points, options)
     if estimate is None:
         _warn_of_lone_rows(targets, options)
-    is_whole = not criterion.memory and not _needs_solver(options)
-    if is_whole and fused_loss.is_usual(points, targets, options):
+    if not criterion.memory and not _needs_solver(options):
         as_mean = criterion.reduction == "mean" and criterion.weight is None
         usual = fused_loss.losses_of(points, targets, tags, estimate, options, as_mean)
         if usual is not None:
@@ -141,8 +140,7 @@ def _peer_losses(
 
 
 def _soft_losses(points: Tensor, targets: Tensor, tags: Tensor, options: Options) -> Tensor:
-    is_usual = fused_loss.is_usual(points, targets, options)
-    usual = fused_loss.losses_of(points, targets, tags, None, options) if is_usual else None
+    usual = fused_loss.losses_of(points, targets, tags, None, options)
     term = terms.class_peer_losses if options.num_classes else terms.real_peer_losses
     return term(Peers(points, tags, options), targets) if usual is None else usual
 

@@ -2,11 +2,12 @@
 
 from torch import Tensor
 
-from .._engine.membership import soft_membership
+from .._engine.membership import soft_membership, soft_weight
 from .._inputs.options import Options
 from .._search.distances import pairwise
 from .._solvers.classes import share
-from .formulas import FARTHEST, REAL_SMOOTHING, RHO, TINY, smoothing_of
+from .formulas import FARTHEST, RHO, TINY, fineness_of, smoothing_of
+from .fused_loss import depths_of
 
 
 class Peers:
@@ -18,9 +19,12 @@ class Peers:
     def __init__(self, points: Tensor, tags: Tensor, options: Options) -> None:
         others = tags[:, None] != tags
         self.visible = others.to(points)
+        if (depths := depths_of(points, tags, options)) is not None:
+            self.lo, self.hi = soft_weight(depths)
+            return
         distances, smoothing = pairwise(points, points, options), options.smoothing
         if smoothing is None:
-            smoothing = self._smoothing(distances) * (1 if options.num_classes else REAL_SMOOTHING)
+            smoothing = self._smoothing(distances) * fineness_of(options)
         distances = (distances / smoothing).where(others, 1 / TINY)
         beyond = (distances - distances.amin(1, keepdim=True)).clamp_max(FARTHEST)
         self.lo, self.hi = soft_membership(beyond, 0, RHO, 1)

@@ -35,8 +35,8 @@ def loss_and_gradients(head, points, labels, pull, **arguments):
 
 @pytest.fixture
 def calls(monkeypatch):
-    made, usual = [], fused_loss.losses_of
-    monkeypatch.setattr(fused_loss, "losses_of", lambda *a: made.append(1) or usual(*a))
+    made, usual = [], fused_loss._measured
+    monkeypatch.setattr(fused_loss, "_measured", lambda *a: made.append(1) or usual(*a))
     return made
 
 
@@ -88,6 +88,37 @@ def test_so_are_those_of_scalar_targets(learn, numbers, calls):
         arguments = {"groups": torch.arange(rows) // 2} if number > 2 else {}
         assert_as_in_float64(head, points, targets, **arguments)
     assert len(calls) == len(cases)
+
+
+@pytest.mark.parametrize("layout", ["noise", "tight clusters", "nearly equidistant", "lattice"])
+@pytest.mark.parametrize("kind", ["vectors", "probabilities", "smoothed labels"])
+def test_other_targets_take_their_peers_weights_from_the_kernels(layout, kind, calls):
+    for rows, distance in (1, "euclidean"), (18, "cosine"), (129, "euclidean"):
+        points, labels = batch(layout, rows, 4)
+        points += 0.1 * torch.randn_like(points) * (distance == "cosine")
+        targets = labels if kind == "smoothed labels" else points[:, :4].softmax(1)
+        outputs = {"out_features" if kind == "vectors" else "num_classes": 4}
+        head = DRCMELayer(7, **outputs, distance=distance)
+        arguments = {"label_smoothing": 0.1} if kind == "smoothed labels" else {}
+        assert_as_in_float64(head, points, targets, groups=torch.arange(rows) // 2, **arguments)
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("outputs", [None, 3])
+@pytest.mark.parametrize("overflow", [torch.inf, torch.nan])
+def test_an_overflowed_gradient_is_passed_on_to_a_gradient_scaler(outputs, overflow):
+    points, targets = torch.randn(20, 7), torch.randn(20, outputs or 1)
+    pull = torch.ones(20).index_fill(0, torch.tensor(4), overflow)
+    assert not loss_and_gradients(DRCMELayer(7, outputs), points, targets, pull)[1].isfinite().all()
+
+
+@pytest.mark.parametrize("outputs", [None, 3])
+def test_torch_func_gives_the_same_gradient(outputs):
+    head, targets = DRCMELayer(7, outputs), torch.randn(20, outputs or 1)
+    points = torch.randn(20, 7)
+    found = torch.func.grad(head.loss)(points, targets)
+    (expected,) = torch.autograd.grad(head.loss(points.requires_grad_(), targets), points)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
 
 
 def test_labels_may_change_before_the_backward_pass():

@@ -69,7 +69,8 @@ def answered(
     result, verdicts, slopes = answer(plan, found, dtype, wants_gradient)
     if wants_gradient:
         points = as_array(queries)
-        points = points if keys is None else _copy(points)  # Of distances, only the shape is used.
+        # Of precomputed distances, only the shape and the dtype are kept.
+        points = np.broadcast_to(points.flat[0], points.shape) if keys is None else _copy(points)
         state = result, points, options.distance, slots, slopes
         result = _Answered.apply(queries, keys, plan.rho, state)
     return result, received(verdicts, found.distances)
