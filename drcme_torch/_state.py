@@ -169,7 +169,7 @@ class LayerState(nn.Module):
             return known[1]
         options = self.options.in_training() if self.training else self.options.exact()
         if values is not None:  # As plain numbers, they keep what is derived from them.
-            options = options.in_numbers()
+            options = options.in_numbers(self._learnt + self._given_parameters)
             in_mode.memo["learnt"] = values, options
         return options
 

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from numbers import Integral, Real
@@ -119,10 +119,10 @@ class Options:
         """A copy for a layer in `train()`."""
         return replace(self, training=True)
 
-    def in_numbers(self) -> Options:
-        """A copy in which each tensor of one number is that number, as it is now."""
-        tensors = {name: v for name in NUMBERS if isinstance(v := getattr(self, name), Tensor)}
-        return self.changed({name: t.item() for name, t in tensors.items() if t.numel() == 1})
+    def in_numbers(self, names: Iterable[str]) -> Options:
+        """A copy in which these options, if they are tensors, are the numbers they now hold."""
+        values = {name: getattr(self, name) for name in names}
+        return self.changed({n: v.item() for n, v in values.items() if isinstance(v, Tensor)})
 
     @property
     def power(self) -> float:

@@ -24,6 +24,7 @@ GOALS: dict[str, Callable[[], Iterable[goals.Row]]] = {
 OTHERS: dict[str, Callable[[], Iterable[goals.Row]]] = {
     "sizes": sweeps.sizes,
     "features": sweeps.features,
+    "options": sweeps.options,
     "inputs": sweeps.inputs,
     "tables": sweeps.tables,
     "calls": sweeps.calls,
@@ -31,6 +32,7 @@ OTHERS: dict[str, Callable[[], Iterable[goals.Row]]] = {
     "growth": sweeps.growth,
     "cuda": gpu.against_cdist,
     "cuda-features": partial(sweeps.features, "cuda"),
+    "cuda-options": partial(sweeps.options, "cuda"),
     "cuda-inputs": partial(sweeps.inputs, "cuda"),
     "cuda-tables": partial(sweeps.tables, "cuda"),
     "cuda-calls": partial(sweeps.calls, "cuda"),

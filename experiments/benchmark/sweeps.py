@@ -29,6 +29,26 @@ FEATURES: dict[str, dict[str, Any]] = {
     "callable (`torch.cdist`)": {"distance": torch.cdist},
     "SOCP, scalar": {"backend": "socp"},
 }
+CLASSES = {"num_classes": 10}
+# The layer's options, and any method to call after `calibrate`.
+OPTIONS: dict[str, tuple[dict[str, Any], str | None]] = {
+    "`k=10`, classes": (CLASSES | {"k": 10}, None),
+    "`k=10`, scalar": ({"k": 10}, None),
+    "`balanced`": (CLASSES | {"balanced": True}, None),
+    "`bounds`": ({"bounds": (-9, 9)}, None),
+    "three quantiles": (FEATURES["three quantiles"], None),
+    "two outputs": ({"out_features": 2}, None),
+    "ten outputs": ({"out_features": 10}, None),
+    "ten outputs, with backward": ({"out_features": 10}, None),
+    "a learnt ρ": ({"learn": ["rho"]}, None),
+    "a learnt ρ, with backward": ({"learn": ["rho"]}, None),
+    "calibrated classes": (CLASSES, "__call__"),
+    "`predict_set`": (CLASSES, "predict_set"),
+    "`predict_interval`": ({}, "predict_interval"),
+    "`novelty`": ({}, "novelty"),
+    "`solve`, classes": (CLASSES, "solve"),
+    "`solve`, scalar": ({}, "solve"),
+}
 BATCHES = (1, 32, 256, 4096)
 quickly = partial(side_by_side, seconds=0.02, rounds=3)
 
@@ -56,15 +76,35 @@ def features(device: str = "cpu") -> Iterator[Row]:
     """Milliseconds of each feature, for 256 queries on 20,000 × 64."""
     yield "feature", "layer", "layer, backward", "`drcme`", "`drcme`, backward", "`solve`"
     keys, queries = embeddings("clusters", 20_256, 64).to(device).split(20_000)
-    for name, options in FEATURES.items():
-        targets = targets_for(len(keys), options.get("out_features"), options.get("num_classes"))
+    for name, given in FEATURES.items():
+        targets = targets_for(len(keys), given.get("out_features"), given.get("num_classes"))
         targets = targets.to(device)
-        head = filled(keys, targets, **options)
-        shared = {key: value for key, value in options.items() if key != "out_features"}
+        head = filled(keys, targets, **given)
+        shared = {key: value for key, value in given.items() if key != "out_features"}
         function = partial(drcme, keys=keys, targets=targets, **shared)
         heads: list[peers.Head] = [head, function]
         calls = [as_call(h, queries, backward) for h in heads for backward in (False, True)]
         yield name, *(f"{time:.1f}" for time in quickly(*calls, partial(head.solve, queries)))
+
+
+def options(device: str = "cpu") -> Iterator[Row]:
+    """Milliseconds with each option on a small bank, and the speed against `topk`."""
+    batches = BATCHES[:3]
+    yield "on 3,000 rows", *(f"{batch} at once" for batch in batches)
+    keys, queries = embeddings("clusters", 3256, 48).to(device).split(3000)
+    for name, (given, method) in OPTIONS.items():
+        classes, is_trained = given.get("num_classes"), name.endswith("backward")
+        targets = targets_for(len(keys), given.get("out_features"), classes).to(device)
+        head = filled(keys, targets, **given).train(is_trained)
+        if method:
+            head.calibrate()
+        heads = getattr(head, method or "__call__"), peers.softmax_head(keys, targets, classes)
+        cells = []
+        for batch in batches:
+            pair = (as_call(each, queries[:batch], is_trained) for each in heads)
+            own, other = side_by_side(*pair, seconds=0.05)
+            cells.append(f"{own:.2f} ({other / own:.2g}×)")
+        yield name, *cells
 
 
 def inputs(device: str = "cpu") -> Iterator[Row]:
@@ -147,22 +187,29 @@ def _over(head: peers.Head, batches: Sequence[torch.Tensor]) -> Call:
 
 def losses() -> Iterator[Row]:
     """Milliseconds of `head.loss` alone, with prototypes, its backward pass and their update."""
-    yield "batch", "classes", "scalar", "scalar, with `memory`"
+    kinds: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+        "classes": (CLASSES, {}),
+        "with `label_smoothing`": (CLASSES, {"label_smoothing": 0.1}),
+        "scalar": ({}, {}),
+        "with `memory`": ({}, {"memory": True}),
+        "ten outputs": ({"out_features": 10}, {}),
+    }
+    yield "batch", *kinds
 
-    def step(rows: int, num_classes: int | None, memory: bool) -> Call:
-        head = DRCMELayer(32, num_classes=num_classes, learn=["prototypes"])
+    def step(rows: int, given: dict[str, Any], arguments: dict[str, Any]) -> Call:
+        head = DRCMELayer(32, learn=["prototypes"], **given)
         optimiser = torch.optim.SGD(head.parameters(), 1e-3)
 
         def call() -> None:
-            batch = torch.randn(rows, 32, requires_grad=True), targets_for(rows, None, num_classes)
+            targets = targets_for(rows, head.out_features, given.get("num_classes"))
             optimiser.zero_grad()
-            head.loss(*batch, memory=memory).backward()
+            head.loss(torch.randn(rows, 32, requires_grad=True), targets, **arguments).backward()
             optimiser.step()
 
         return call
 
     for rows in (32, 128, 256):
-        steps = (step(rows, *kind) for kind in ((10, False), (None, False), (None, True)))
+        steps = (step(rows, *kind) for kind in kinds.values())
         yield str(rows), *(f"{time:.1f}" for time in side_by_side(*steps))
 
 

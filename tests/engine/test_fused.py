@@ -169,13 +169,15 @@ def test_a_learnt_rho_keeps_its_gradient_and_is_read_afresh():
         assert torch.autograd.grad(head(queries).sum(), head.log_rho_spacing)[0] != 0
 
 
-def test_a_plain_tensor_option_is_read_afresh():
+@torch.no_grad()
+@pytest.mark.parametrize("learn", [[], ["theta"]])
+def test_a_plain_tensor_option_is_read_afresh(learn):
     (keys, targets), queries, rho = data_for({}, 200, 4), torch.randn(9, 4), torch.tensor(0.1)
-    head = DRCMELayer(4, decay=2, rho_spacing=rho).eval()
+    head = DRCMELayer(4, decay=2, rho_spacing=rho, theta=1.0, learn=learn).eval()
     head.bank.add(keys, targets)
     for _ in range(2):
         torch.testing.assert_close(
-            head(queries), drcme(queries, keys, targets, decay=2, rho_spacing=rho)
+            head(queries), drcme(queries, keys, targets, decay=2, rho_spacing=rho, theta=1.0)
         )
         rho += 0.2
 

@@ -36,7 +36,7 @@ def plan_of(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:
     learnt = {n for n, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()}
     if any(t.numel() != 1 for t in tensors.values()) or learnt - {options.rho_unit}:
         return None
-    numbers = options.in_numbers()
+    numbers = options.in_numbers(tensors)
     numbers.check()
     plan = _new_plan(numbers, rows, dtype)
     if not tensors:  # A tensor may change in place.
