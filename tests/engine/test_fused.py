@@ -156,6 +156,21 @@ def test_banks_with_weights_or_in_float64(bank, kind, dtype):
         assert sum(len(call.args[0]) for call in general.call_args_list) < 5
 
 
+@pytest.mark.parametrize("kind", [KINDS[0], KINDS[3]], ids=str)
+def test_the_usual_call_takes_given_weights_and_names_a_bad_one(kind):
+    (keys, targets), queries, weights = data_for(kind, 300, 4), torch.randn(9, 4), torch.rand(300)
+    given = {"keys": keys, "targets": targets, "weights": weights, **kind}
+    with mock.patch.object(entry, "_general", side_effect=AssertionError):
+        found = with_gradient(partial(drcme_torch.drcme, **given), queries)
+    torch.testing.assert_close(found, with_gradient(partial(drcme, **given), queries))
+    weights[:150] = 0
+    torch.testing.assert_close(drcme_torch.drcme(queries, **given), drcme(queries, **given))
+    for bad in (-1, math.nan, math.inf):
+        weights.fill_(1)[7] = bad
+        with pytest.raises(ValueError, match="weights must be .* row 7"):
+            drcme_torch.drcme(queries, **given)
+
+
 def test_a_learnt_rho_keeps_its_gradient_and_is_read_afresh():
     (keys, targets), queries = data_for({}, 200, 4), torch.randn(9, 4)
     head = DRCMELayer(4, learn=["rho"]).eval()

@@ -6,6 +6,7 @@ query the same k. Anything else takes the general path's checks and search, whic
 input.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch import Tensor
 from ..._inputs.checks import all_finite, are_classes, check_vectors, working_dtype
 from ..._inputs.layout import usable_range
 from ..._inputs.options import Options
-from ..._inputs.request import Support, Totals
+from ..._inputs.request import Support
 from ..._runtime import arrays
 from ..._search import METRICS
 from ..widening import GROWTH
@@ -157,8 +158,18 @@ def _is_usual(queries: Tensor, support: Support, options: Options) -> bool:
 
 def _weighs_every_row(support: Support, weights: Tensor) -> bool:
     """A row that weighs nothing must be masked."""
-    totals = support.totals or Totals(support.targets, weights)
-    return support.checked and not totals.has_weightless_rows
+    if support.totals is not None:
+        return not support.totals.has_weightless_rows
+    targets = support.targets
+    is_plain = (
+        type(weights) is Tensor
+        and weights.layout is torch.strided
+        and weights.dtype in (torch.float32, torch.float64)
+        and weights.device == targets.device
+        and weights.shape == targets.shape[:1]
+        and not weights.requires_grad
+    )
+    return is_plain and bool(((weights > 0) & (weights < math.inf)).all())
 
 
 def _can_search(queries: Tensor, support: Support, options: Options) -> bool:
