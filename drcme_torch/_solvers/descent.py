@@ -5,11 +5,9 @@ risk has a curvature of at least 2, so half the gradient's length bounds the err
 the minimum lies on a kink the gradient stays long, and the query is left to `interior_point`.
 """
 
-from numpy import ndarray
-
-from .._runtime.compiling import compiled, kernel
+from .._runtime.compiling import compiled
 from .._runtime.elementwise import Value, where
-from .._runtime.lanes import any_of, group_at, opened, zero_like
+from .._runtime.lanes import any_of, zero_like
 from .adversary import admit
 from .interior_point import (
     BETA,
@@ -27,9 +25,10 @@ from .interior_point import (
     SLOPE,
     STEP,
     WEIGHT,
+    Results,
     Space,
+    Units,
     evaluate,
-    load_problem,
     report,
 )
 
@@ -38,46 +37,26 @@ ACCEPTED_GAP = 1e-24  # Beta's squared error, on a risk of at most 1.
 FREE_STEPS, PROGRESS = 3, 0.25
 
 
-@kernel
-def minimise(
-    start: int,
-    stop: int,
-    targets: ndarray,
-    radii: ndarray,
-    lo: ndarray,
-    hi: ndarray,
-    block: int,
-    estimates: ndarray,
-    states: ndarray,
-    leans: ndarray,
-    summaries: ndarray,
-    all_rows: ndarray,
-    all_vectors: ndarray,
-    all_systems: ndarray,
-) -> None:
-    """Report each query that arrives, as `interior_point.minimise` does."""
-    rows, system = opened(all_rows[start]), opened(all_systems[start])
-    space = rows, opened(all_vectors[start]), system
-    for number in range(start, stop):
-        group = group_at(rows, number)
-        n, units = load_problem(targets[group], radii[group], lo[group], hi[group], block, space)
-        last = mandatory = zero_like(rows[LO, 0])
-        for i in range(n):
-            mandatory += rows[LO, i]
-        pending, steps = mandatory > 0, 0  # Or the worst row ties with the level, which is a kink.
-        while any_of(pending):
-            evaluate(n, block, NO_SMOOTHING + zero_like(last), space)
-            threshold, level, mass = admit(rows[LOSS], rows[LO], rows[HI], n)
-            gap = _step(n, block, threshold, mass, space)
-            done = pending & (gap < ACCEPTED_GAP)
-            if any_of(done):
-                _as_last_state(n, block, threshold, space)
-                results = estimates[group], states[:, group], leans[group], summaries[group]
-                report(n, done, gap, 1 / mass, level, space, units, results)
-            pending &= ~done & ((gap < PROGRESS * last) | (steps < FREE_STEPS))
-            last, steps = gap, steps + 1
-            for c in range(targets.shape[2]):
-                system[BETA, c] += system[STEP, c]
+@compiled
+def descend(n: int, block: int, space: Space, units: Units, results: Results) -> None:
+    """Report each query of a group that arrives."""
+    rows, vectors, system = space
+    last = mandatory = zero_like(rows[LO, 0])
+    for i in range(n):
+        mandatory += rows[LO, i]
+    pending, steps = mandatory > 0, 0  # Or the worst row ties with the level, which is a kink.
+    while any_of(pending):
+        evaluate(n, block, NO_SMOOTHING + zero_like(last), space)
+        threshold, level, mass = admit(rows[LOSS], rows[LO], rows[HI], n)
+        gap = _step(n, block, threshold, mass, space)
+        done = pending & (gap < ACCEPTED_GAP)
+        if any_of(done):
+            _as_last_state(n, block, threshold, space)
+            report(n, done, gap, 1 / mass, level, space, units, results)
+        pending &= ~done & ((gap < PROGRESS * last) | (steps < FREE_STEPS))
+        last, steps = gap, steps + 1
+        for c in range(vectors.shape[2]):
+            system[BETA, c] += system[STEP, c]
 
 
 @compiled

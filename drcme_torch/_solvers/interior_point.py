@@ -1,4 +1,4 @@
-"""The kernel for vector targets: a primal-dual interior-point method that ends on a certificate.
+"""For vector targets: a primal-dual interior-point method that ends on a certificate.
 
 With z = beta - y, a row's worst loss is v = |z|^2 + 2r sum_b |z_b| + B r^2, over B blocks of
 coordinates: one for the 2-norm ball, and one a coordinate for the infinity-norm ball. Solve
@@ -15,9 +15,9 @@ import math
 
 from numpy import ndarray
 
-from .._runtime.compiling import compiled, kernel
+from .._runtime.compiling import compiled
 from .._runtime.elementwise import Value, where
-from .._runtime.lanes import any_of, group_at, in_lane, lane_of, opened, zero_like
+from .._runtime.lanes import any_of, in_lane, lane_of, zero_like
 from .adversary import admit, load_values, load_weights
 
 # On a least risk of 1/4 to 1. The first is aimed at; an answer above the second is refused.
@@ -39,6 +39,8 @@ SYSTEM_FIELDS = 6
 STEP, COUPLING, BETA, CENTRE, LEAST, MOST = range(-SYSTEM_FIELDS, 0)
 
 Space = tuple[ndarray, ndarray, ndarray]  # Rows, vectors and system.
+Units = tuple[Value, Value]  # The targets' scale, and the total weight.
+Results = tuple[ndarray, ...]  # A group's part of `vector.State`.
 
 
 def spaces_for(rows: int, outputs: int) -> list[tuple[int, ...]]:
@@ -46,90 +48,65 @@ def spaces_for(rows: int, outputs: int) -> list[tuple[int, ...]]:
     return [(ROW_FIELDS, rows), (VECTOR_FIELDS, rows, outputs), system]
 
 
-@kernel
-def minimise(
-    start: int,
-    stop: int,
-    targets: ndarray,
-    radii: ndarray,
-    lo: ndarray,
-    hi: ndarray,
-    block: int,
-    caution: float,
-    steps: int,
-    estimates: ndarray,
-    states: ndarray,
-    leans: ndarray,
-    summaries: ndarray,
-    all_rows: ndarray,
-    all_vectors: ndarray,
-    all_systems: ndarray,
+@compiled
+def follow(
+    n: int, block: int, caution: float, steps: int, space: Space, units: Units, results: Results
 ) -> None:
-    """Follow the central path from the centre, and report each query as it arrives.
+    """Follow the central path from the centre, and report each query of a group as it arrives."""
+    rows, m = space[0], space[1].shape[2]
+    aim = FIRST_AIM + zero_like(rows[LO, 0])
+    smoothing = SMOOTHING * aim
+    evaluate(n, block, smoothing, space)
+    pairs, level, nu, slack = _start(n, block, space)
 
-    That fills its estimate and leans, and for the gradient the method's last state: `states` holds
-    each row's (weight, share, damping), and `summaries` each query's (gap, scale, nu for the given
-    lo and hi, softness of log nu).
-    """
-    rows, m = opened(all_rows[start]), targets.shape[2]
-    space = rows, opened(all_vectors[start]), opened(all_systems[start])
-    for number in range(start, stop):
-        group = group_at(rows, number)
-        n, units = load_problem(targets[group], radii[group], lo[group], hi[group], block, space)
-        aim = FIRST_AIM + zero_like(rows[LO, 0])
-        smoothing = SMOOTHING * aim
+    size, shrink, moved, last_steps, pending, landed = 1.0, 0.1, 1.0, 0.0, aim > 0, aim < 0
+    for _ in range(steps):
+        products = nu * slack
+        for i in range(n):
+            products += rows[TAKEN, i] * rows[UNDER, i] + rows[SPARED, i] * rows[OVER, i]
+        gap = _certify(n, block, space)
+        last_steps += where((products < AIMED_GAP) & (smoothing < AIMED_GAP), 1.0, 0.0)
+        # The gap is quadratic in beta's error, so beta itself must have come to rest too.
+        rests = (moved < 1e-20) | (last_steps > 8)
+        arrived = rests & (gap < AIMED_GAP * last_steps * last_steps)
+        done, landed = pending & (arrived if caution else landed), arrived
+        if any_of(done):
+            report(n, done, gap, nu, level, space, units, results)
+            pending &= ~done
+            if not any_of(pending):
+                break
+
+        shrink = where(size < 0.5, 0.5, where(size < 0.9, 0.1, max(shrink / 3, 0.003)))
+        shrink = max(shrink, caution)
+        lag = (0.1 + caution) * (gap - products - 100 * AIMED_GAP)
+        aim = max(max(shrink * max(products, smoothing), min(aim, lag)), AIMED_GAP / 10)
+        # Where a row ties with the level at a bound of its weight, the path nears the minimum
+        # only as the root of the products. A last step, aimed as far below 0, lands on it.
+        product = where(arrived, -products, aim) / pairs
+        d_smoothing = SMOOTHING * aim - smoothing
+        drift = smoothing * d_smoothing
+        d_nu = _newton(n, block, level, nu, slack, product, drift, space)
+        d_slack = where(slack > 0, (product - slack * (nu + d_nu)) / nu, 0.0)
+        stride = max(_row_steps(n, nu, d_nu, level, product, space), -d_nu / nu)
+        stride = max(stride, where(slack > 0, -d_slack / slack, 0.0))
+        size = where(arrived, 1.0, min((0.999 - caution / 2) / max(stride, 1e-3), 1 - caution))
+        size = where(pending, size, 0.0)
+
+        _turn(n, block, size, drift, space)
+        moved = _advance(n, size, space)
+        nu, slack = nu + size * d_nu, slack + size * d_slack
+        # Every row's loss also gains `moved`, beyond first order.
+        level, smoothing = (
+            level + size * space[2][STEP, m] + moved,
+            smoothing + size * d_smoothing,
+        )
         evaluate(n, block, smoothing, space)
-        pairs, level, nu, slack = _start(n, block, space)
-
-        size, shrink, moved, last_steps, pending, landed = 1.0, 0.1, 1.0, 0.0, aim > 0, aim < 0
-        for _ in range(steps):
-            products = nu * slack
-            for i in range(n):
-                products += rows[TAKEN, i] * rows[UNDER, i] + rows[SPARED, i] * rows[OVER, i]
-            gap = _certify(n, block, space)
-            last_steps += where((products < AIMED_GAP) & (smoothing < AIMED_GAP), 1.0, 0.0)
-            # The gap is quadratic in beta's error, so beta itself must have come to rest too.
-            rests = (moved < 1e-20) | (last_steps > 8)
-            arrived = rests & (gap < AIMED_GAP * last_steps * last_steps)
-            done, landed = pending & (arrived if caution else landed), arrived
-            if any_of(done):
-                results = estimates[group], states[:, group], leans[group], summaries[group]
-                report(n, done, gap, nu, level, space, units, results)
-                pending &= ~done
-                if not any_of(pending):
-                    break
-
-            shrink = where(size < 0.5, 0.5, where(size < 0.9, 0.1, max(shrink / 3, 0.003)))
-            shrink = max(shrink, caution)
-            lag = (0.1 + caution) * (gap - products - 100 * AIMED_GAP)
-            aim = max(max(shrink * max(products, smoothing), min(aim, lag)), AIMED_GAP / 10)
-            # Where a row ties with the level at a bound of its weight, the path nears the minimum
-            # only as the root of the products. A last step, aimed as far below 0, lands on it.
-            product = where(arrived, -products, aim) / pairs
-            d_smoothing = SMOOTHING * aim - smoothing
-            drift = smoothing * d_smoothing
-            d_nu = _newton(n, block, level, nu, slack, product, drift, space)
-            d_slack = where(slack > 0, (product - slack * (nu + d_nu)) / nu, 0.0)
-            stride = max(_row_steps(n, nu, d_nu, level, product, space), -d_nu / nu)
-            stride = max(stride, where(slack > 0, -d_slack / slack, 0.0))
-            size = where(arrived, 1.0, min((0.999 - caution / 2) / max(stride, 1e-3), 1 - caution))
-            size = where(pending, size, 0.0)
-
-            _turn(n, block, size, drift, space)
-            moved = _advance(n, size, space)
-            nu, slack = nu + size * d_nu, slack + size * d_slack
-            # Every row's loss also gains `moved`, beyond first order.
-            level, smoothing = (
-                level + size * space[2][STEP, m] + moved,
-                smoothing + size * d_smoothing,
-            )
-            evaluate(n, block, smoothing, space)
 
 
 @compiled
 def load_problem(
     targets: ndarray, radii: ndarray, lo: ndarray, hi: ndarray, block: int, space: Space
-) -> tuple[int, tuple[Value, Value]]:
+) -> tuple[int, Units]:
     """A group's, normalised. The most rows in reach, and the units."""
     rows, vectors, _ = space
     n = load_weights(lo, hi, rows[LO], rows[HI])
@@ -141,11 +118,8 @@ def load_problem(
 
 
 @compiled
-def _normalise(n: int, block: int, space: Space) -> tuple[Value, Value]:
-    """Centre the targets on their mean and scale the risk there to 1; the least is then >= 1/4.
-
-    The result is that scale, and the total weight.
-    """
+def _normalise(n: int, block: int, space: Space) -> Units:
+    """Centre the targets on their mean and scale the risk there to 1; the least is then >= 1/4."""
     rows, vectors, system = space
     targets, m = vectors[TARGET], vectors.shape[2]
     mass = mandatory = zero_like(rows[HI, 0])
@@ -226,8 +200,8 @@ def report(
     nu: Value,
     level: Value,
     space: Space,
-    units: tuple[Value, Value],
-    results: tuple[ndarray, ...],
+    units: Units,
+    results: Results,
 ) -> None:
     (rows, vectors, system), (scale, mass), softness = space, units, 0.0
     estimates, states, leans, summaries = results

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from .._runtime.arrays import Array, library_of
+from .._runtime.compiling import kernel
 from .._runtime.elementwise import fixed
 from .._runtime.first_order import refuse_second_derivative
-from .._runtime.lanes import launch_groups
-from . import descent, interior_point
+from .._runtime.lanes import group_at, launch_groups, opened
+from .descent import descend
+from .interior_point import ACCEPTED_GAP, follow, load_problem, spaces_for
 from .problem import Optimum, Problem
 
 # Long steps almost always arrive; short ones are the slow and sure way.
@@ -24,12 +27,12 @@ MOST_OUTPUTS_IN_LANES = 32
 
 
 class State(NamedTuple):
-    """Where the method ended. `interior_point.minimise` explains the fields."""
+    """The minimisers, and for their gradient where the method ended."""
 
-    estimate: Array
-    states: Array
-    leans: Array
-    summary: Array
+    estimate: Array  # (Q, m)
+    states: Array  # (3, Q, M): each row's weight, share and damping
+    leans: Array  # (Q, M, m)
+    summary: Array  # (Q, 4): the gap, the scale, nu for the given lo and hi, the softness of log nu
 
 
 def minimise(problem: Problem, norm: float) -> Optimum:
@@ -50,17 +53,17 @@ def solved(problem: Sequence[Array], norm: float, tries: int = 0) -> State:
     state = State(*(xp.zeros(s, dtype=targets.dtype, device=targets.device) for s in shapes))
     state.summary[...] = 1
     caution = CAUTIONS[tries - 1]
-    pace = [caution, int(MAX_STEPS / (1 - caution) ** 2)] if tries else []
+    steps = int(MAX_STEPS / (1 - caution) ** 2) if tries else 0
     launch_groups(
-        interior_point.minimise if tries else descent.minimise,
-        *(*problem, outputs if norm == 2 else 1, *pace, *state),
-        spaces=interior_point.spaces_for(rows, outputs),
+        _minimise_each,
+        *(*problem, outputs if norm == 2 else 1, caution, steps, *state),
+        spaces=spaces_for(rows, outputs),
         work=(100 if tries else 10) * queries * rows * outputs,
         wide=outputs <= MOST_OUTPUTS_IN_LANES,
         in_teams=False,
     )
     state.states[0] *= state.states[0] > NEGLIGIBLE_WEIGHT
-    (left,) = xp.where(~(state.summary[:, 0] <= interior_point.ACCEPTED_GAP))
+    (left,) = xp.where(~(state.summary[:, 0] <= ACCEPTED_GAP))
     if not len(left):
         return state
     if tries == len(CAUTIONS):
@@ -73,6 +76,37 @@ def solved(problem: Sequence[Array], norm: float, tries: int = 0) -> State:
     rest = solved([fixed(field)[left] for field in problem], norm, tries + 1)
     state.estimate[left], state.states[:, left], state.leans[left], state.summary[left] = rest
     return state
+
+
+@kernel
+def _minimise_each(
+    start: int,
+    stop: int,
+    targets: ndarray,
+    radii: ndarray,
+    lo: ndarray,
+    hi: ndarray,
+    block: int,
+    caution: float,
+    steps: int,
+    estimates: ndarray,
+    states: ndarray,
+    leans: ndarray,
+    summaries: ndarray,
+    rows: ndarray,
+    vectors: ndarray,
+    systems: ndarray,
+) -> None:
+    """By descent if there are no `steps`. As one kernel, both are compiled by the first call."""
+    space = opened(rows[start]), opened(vectors[start]), opened(systems[start])
+    for number in range(start, stop):
+        group = group_at(space[0], number)
+        n, units = load_problem(targets[group], radii[group], lo[group], hi[group], block, space)
+        results = estimates[group], states[:, group], leans[group], summaries[group]
+        if steps:
+            follow(n, block, caution, steps, space, units, results)
+        else:
+            descend(n, block, space, units, results)
 
 
 class _Minimiser(torch.autograd.Function):

@@ -41,7 +41,7 @@ def test_every_numba_kernel_compiles_and_takes_the_words_that_it_is_given(monkey
     for name in ("scalar", "classes"):
         case = Case(name, dtype=torch.float32)
         drcme(*case.data, **case.options)
-    assert len(launches) == 8
+    assert len(launches) == 7
     for kernel, (layouts, has_scratch) in launches.items():
         entry = cuda_entry.entry_of(kernel, has_scratch)
         signature = cuda_entry.signature_of(cuda_entry.kinds_of(layouts))
