@@ -37,7 +37,7 @@ class Totals:
         return totals.scatter_add_(0, labels, weights.double())
 
 
-@dataclass  # Not frozen, which would take a tenth of a small call.
+@dataclass(slots=True)  # Not frozen, which would take a tenth of a small call.
 class Support:
     """The rows that queries are answered from, as the caller gave them."""
 

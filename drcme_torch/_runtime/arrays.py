@@ -7,8 +7,6 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .elementwise import fixed
-
 Array = Any
 
 
@@ -18,7 +16,8 @@ def on_host(tensor: Tensor) -> bool:
 
 def as_array(tensor: Tensor) -> Array:
     """The same numbers, with no gradient."""
-    return fixed(tensor).numpy() if on_host(tensor) else fixed(tensor)
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor.numpy() if on_host(tensor) else tensor
 
 
 def as_tensor(array: Array) -> Tensor:

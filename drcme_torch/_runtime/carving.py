@@ -1,6 +1,5 @@
 """Several scratch arrays in one allocation, since each thread needs its own on every call."""
 
-import functools
 import math
 from typing import Any
 
@@ -17,7 +16,6 @@ def carver(*dtypes: Any) -> tuple[Any, Any]:
     """For arrays of these dtypes: `bytes_for(shapes)`, and in kernels `carved(memory, shapes)`."""
     sizes = [np.dtype(dtype).itemsize for dtype in dtypes]
 
-    @functools.lru_cache(64)
     def bytes_for(shapes: tuple[tuple[int, ...], ...]) -> int:
         return sum(math.prod(s) * size + ALIGNMENT for s, size in zip(shapes, sizes, strict=True))
 

@@ -28,7 +28,7 @@ def through_cpu[**P, R](call: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(call)
     def moved(*arguments: Any, **keywords: Any) -> Any:
         for value in (*arguments, *keywords.values()):
-            if getattr(value, "is_mps", False):
+            if isinstance(value, Tensor) and value.is_mps:
                 arguments, keywords = tree_map_only(Tensor, Tensor.cpu, (arguments, keywords))
                 back = functools.partial(_in_single_precision, device=value.device)
                 return tree_map_only(Tensor, back, call(*arguments, **keywords))

@@ -144,7 +144,8 @@ def _pull_vectors(
 def _scalars(
     plan: Plan, found: Found, dtype: torch.dtype, verdicts: Array, wants_gradient: bool
 ) -> tuple[Tensor, Sequence[Array]]:
-    like, levels, known = found.distances, [], list[Array]()
+    like, levels = found.distances, []
+    known: list[Array] = []
     for moves in plan.moves:
         output, slopes = empty(like, verdicts.shape, dtype), (NOTHING, verdicts)
         if wants_gradient:

@@ -6,7 +6,8 @@ are measured.
 """
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -43,31 +44,39 @@ def sift(
 
     Short codes may give a query up. Its count is then infinite, and its answer void.
     """
-    queries, threads = len(points), torch.get_num_threads()
-    work = (queries + 4) * keys.size // 64 + queries * wanted * 70
-    is_short, size = len(codes.frame.axes) > 0, len(keys) * codes.width
+    queries, is_short = len(points), len(codes.frame.axes) > 0
+    sizes = queries, *keys.shape, codes.width, wanted, is_short, torch.get_num_threads()
+    parts, tasks, work, shapes, scratch = _division(*sizes)
+    distances = np.empty((queries, parts, wanted))
+    indices, measured = np.empty(distances.shape, np.int64), np.zeros((queries, parts))
+    inputs = points, keys, first, codes.metric, *exclusions, *codes.frame
+    arrays = codes.codes, codes.fields, distances, indices, measured, shapes
+    launch(_sift, tasks, *inputs, *arrays, work=work, scratch=scratch)
+    return *merged(distances, indices), measured
+
+
+@lru_cache(64)
+def _division(
+    queries: int, rows: int, width: int, code_width: int, wanted: int, is_short: bool, threads: int
+) -> tuple[int, int, int, tuple[tuple[int, ...], ...], Callable[[], ndarray]]:
+    """The parts of the codes, the tasks, their work, and a thread's scratch with its shapes."""
+    work, size = (queries + 4) * rows * width // 64 + queries * wanted * 70, rows * code_width
     # A few queries would each read all the codes, so the threads share out the codes instead. Each
     # part measures rows of its own, and short codes leave more of those.
     are_few = queries <= (1 if is_short else 4) * threads
     parts = threads if are_few and size > SHARED_BYTES else 1
     most = SMALL_BLOCK if size < CACHED_BYTES else BLOCK
-    room = 3 * kept_for(wanted) if is_short else 8 * wanted
     block = min(most, math.ceil(queries * parts / threads))
-    distances = np.empty((queries, parts, wanted))
-    indices, measured = np.empty(distances.shape, np.int64), np.zeros((queries, parts))
-    room = max(room, 4 * TILE) + OVERFLOW
+    room = max(3 * kept_for(wanted) if is_short else 8 * wanted, 4 * TILE) + OVERFLOW
     # Odd, or every query's squares would fall in the same sets of the cache.
-    slots = min(HELD // most, len(keys) + TILE) // TILE | 1
+    slots = min(HELD // most, rows + TILE) // TILE | 1
     heaps, each = (block, wanted + SLOTS), (block,)
     shapes = (
-        *((block, codes.width), (block, 5), each, heaps, heaps, (block + 1, 3, room)),
-        *((2 * max(room, keys.shape[1]),), (block, slots, TILE), (slots,), each),
+        *((block, code_width), (block, 5), each, heaps, heaps, (block + 1, 3, room)),
+        *((2 * max(room, width),), (block, slots, TILE), (slots,), each),
     )
-    inputs = points, keys, first, codes.metric, *exclusions, *codes.frame
-    arrays = codes.codes, codes.fields, distances, indices, measured, shapes
     scratch = partial(np.empty, _bytes_for(shapes), np.uint8)
-    launch(_sift, math.ceil(queries / block) * parts, *inputs, *arrays, work=work, scratch=scratch)
-    return *merged(distances, indices), measured
+    return parts, math.ceil(queries / block) * parts, work, shapes, scratch
 
 
 @kernel
