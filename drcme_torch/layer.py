@@ -545,8 +545,9 @@ class DRCMELayer(LayerState):
         holds = self._holds(known)
         if holds is False:
             return estimate
-        logs = calibrated(estimate, known)
-        return logs if holds is True else logs.where(holds, estimate)
+        if holds is True:
+            return calibrated(estimate, known)
+        return calibrated(estimate.clone(), known).where(holds, estimate)
 
     def _holds(self, known: Calibration) -> bool | Tensor:
         """Whether the settings are those that were calibrated. Parameters change without notice."""

@@ -246,3 +246,16 @@ def test_an_audit_searches_once_where_it_has_the_room(num_classes, monkeypatch):
     once, count = head.audit(), len(searches)
     monkeypatch.setattr(evidence.Suspicion, "search", lambda self, *call: evidence.nearest(*call))
     assert torch.equal(head.audit(), once) and len(searches) == 3 * count > 3
+
+
+@torch.no_grad()
+def test_a_parameter_for_each_query_that_left_its_calibrated_value_gives_plain_probabilities():
+    rho, queries = torch.nn.Parameter(torch.tensor(0.1)), torch.randn(4, 3)
+    head = DRCMELayer(3, num_classes=3, decay=2, rho_spacing=rho).eval()
+    head.bank.add(torch.randn(200, 3), torch.arange(200) % 3)
+    rho.fill_(0.2)
+    plain = head(queries)
+    rho.fill_(0.1)
+    head.calibrate()
+    rho.data = torch.full((4,), 0.2)
+    torch.testing.assert_close(head(queries), plain)
