@@ -96,4 +96,5 @@ def _limits(calibration: Calibration, coverage: float) -> Tensor:
 def _lenient(options: Options) -> Options:
     """A far query gets a wide interval or a high novelty, not an error."""
     options = options.exact()
+    # Only a given gamma can leave a query no row, and a copy would lose the options' plan.
     return options if options.gamma is None else replace(options, on_empty="nearest")

@@ -7,6 +7,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from .elementwise import fixed
+
 Array = Any
 
 
@@ -16,8 +18,7 @@ def on_host(tensor: Tensor) -> bool:
 
 def as_array(tensor: Tensor) -> Array:
     """The same numbers, with no gradient."""
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    return tensor.numpy() if on_host(tensor) else tensor
+    return fixed(tensor).numpy() if on_host(tensor) else fixed(tensor)
 
 
 def as_tensor(array: Array) -> Tensor:
