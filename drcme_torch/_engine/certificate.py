@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from .._inputs.options import Number
+from .._runtime.compiling import kernel
 from .._runtime.elementwise import power
+from .._runtime.kernels import launch
 from .._search import FAR, nearest_rival
 from .._solvers.classes import slotted
 from .classes import votes
@@ -14,6 +18,7 @@ from .neighbourhood import Neighbourhood
 from .rule import rho_of
 
 BISECTIONS = 24  # As many as a float32 has bits.
+OWN = -1  # In place of a class's slot, for the answer's rows.
 
 
 class _Drift(NamedTuple):
@@ -57,30 +62,59 @@ def _drift(neighbourhood: Neighbourhood) -> _Drift:
 
 
 def _majority_radius(neighbourhood: Neighbourhood, answer: Tensor, drift: _Drift) -> Tensor:
+    """A bisection is hundreds of small steps, so it runs in a kernel on the host."""
     distances, labels = neighbourhood.distances, neighbourhood.targets
     weights = neighbourhood.row_weights
     weights = torch.ones_like(distances) if weights is None else weights
-    own, rivals = weights * (labels == answer), weights * (labels != answer)
     classes, slots = slotted(labels, neighbourhood.options.num_classes or 0)
-    zeros = distances.new_zeros(classes.shape)
-    scale = (drift.outer - neighbourhood.nearest).clamp_min(torch.finfo(torch.float64).tiny)
+    edges = torch.cat([*map(neighbourhood.per_query, drift), neighbourhood.found.beyond], 1)
+    rows = distances, weights, slots.where(labels != answer, OWN)
+    radii = torch.empty(len(distances), dtype=torch.float64, device="cpu")
+    launch(
+        _bisect_each,
+        len(radii),
+        *(tensor.cpu().contiguous() for tensor in (*rows, edges)),
+        float(neighbourhood.decay),
+        radii,
+        work=BISECTIONS * distances.numel(),
+        scratch=lambda: np.empty(classes.shape[1]),
+    )
+    return radii.to(distances.device)[:, None]
 
-    def weight(inside: Tensor) -> Tensor:
-        decay = neighbourhood.decay
-        return power((inside / scale).relu_(), decay) if decay else inside >= 0
 
-    # Rows that were not found may belong to any class, so none of them may come in reach.
-    unseen = (neighbourhood.found.beyond - drift.outer) / drift.outward
-    unsafe = ((drift.inner - neighbourhood.nearest) / drift.inward).minimum(unseen)
-    safe = torch.zeros_like(unsafe)
-    for _ in range(BISECTIONS):
-        radius = (safe + unsafe.clamp_min(0)) / 2
-        lo = weight(drift.inner - radius * drift.inward - distances)
-        hi = weight(drift.outer + radius * drift.outward - distances)
-        strongest = zeros.scatter_add(1, slots, rivals * hi).amax(1, keepdim=True)
-        holds = (own * lo).sum(1, keepdim=True) > strongest * (1 + 1e-9)
-        safe, unsafe = radius.where(holds, safe), unsafe.where(holds, radius)
-    return safe
+@kernel
+def _bisect_each(
+    start: int,
+    stop: int,
+    distances: ndarray,
+    weights: ndarray,
+    slots: ndarray,
+    edges: ndarray,
+    decay: float,
+    radii: ndarray,
+    gains: ndarray,
+) -> None:
+    for q in range(start, stop):
+        inner, outer, inward, outward, beyond = edges[q]
+        scale = max(outer - distances[q, 0], 1e-300)
+        # Rows that were not found may belong to any class, so none of them may come in reach.
+        safe, unsafe = 0.0, min((inner - distances[q, 0]) / inward, (beyond - outer) / outward)
+        for _ in range(BISECTIONS if unsafe > 0 else 0):
+            radius, kept, strongest = (safe + unsafe) / 2, 0.0, 0.0
+            gains[:] = 0
+            for i, slot in enumerate(slots[q]):
+                if distances[q, i] > outer + radius * outward:
+                    break
+                edge = inner - radius * inward if slot == OWN else outer + radius * outward
+                inside = edge - distances[q, i]
+                weight = power(max(inside / scale, 0.0), decay) if decay else 1.0 * (inside >= 0)
+                if slot == OWN:
+                    kept += weight * weights[q, i]
+                else:
+                    gains[slot] += weight * weights[q, i]
+                    strongest = max(strongest, gains[slot])
+            safe, unsafe = (radius, unsafe) if kept > strongest * (1 + 1e-9) else (safe, radius)
+        radii[q] = safe
 
 
 def _purity_radius(neighbourhood: Neighbourhood, answer: Tensor, drift: _Drift) -> Tensor:
