@@ -15,7 +15,7 @@ from .._search import Neighbours, nearest
 from . import classes, fused, regression
 from .certificate import radius_of
 from .neighbourhood import Neighbourhood
-from .solution import Solution
+from .solution import Solution, with_row_names
 from .widening import first_guess
 
 
@@ -30,8 +30,8 @@ class Readout(ABC):
 
     def usual(
         self, queries: Tensor, support: Support, options: Options, general: fused.General
-    ) -> Tensor | None:
-        """The whole result, where the fused kernels can find it."""
+    ) -> Any:
+        """The whole result, or None unless the fused kernels can find it."""
         return None
 
     def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
@@ -78,6 +78,11 @@ class Solve(Readout):
     def __call__(self, neighbourhood: Neighbourhood) -> Sequence[Tensor]:
         return _kind(neighbourhood).solution(neighbourhood)[:-1]
 
+    def usual(
+        self, queries: Tensor, support: Support, options: Options, general: fused.General
+    ) -> Solution | None:
+        return fused.solve(queries, support, options, general)
+
     def shapes(self, request: Request) -> Sequence[tuple[int, ...]]:
         options, target = request.options, tuple(request.target_shape)
         estimate, levels = options.estimate_shape(target), options.level_shape
@@ -86,12 +91,10 @@ class Solve(Readout):
 
     def result(self, columns: Sequence[Tensor], support: Support, request: Request) -> Solution:
         solution = Solution(*columns)
-        indices, targets = solution.indices.long(), solution.worst_targets
-        return solution._replace(
-            indices=indices if support.places is None else support.places[indices],
-            worst_targets=targets.long() if request.options.num_classes else targets,
-            ids=None if support.ids is None else support.ids[indices],
-        )
+        targets = solution.worst_targets
+        targets = targets.long() if request.options.num_classes else targets
+        solution = solution._replace(indices=solution.indices.long(), worst_targets=targets)
+        return with_row_names(solution, support)
 
 
 @dataclass

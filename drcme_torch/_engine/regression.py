@@ -14,10 +14,7 @@ from .._solvers.problem import Problem
 from . import formulas
 from .neighbourhood import Neighbourhood
 from .radii import radii_of
-from .solution import Solution, packed
-
-# A row is split only where the smaller part would have more than this share of it.
-NEGLIGIBLE_SPLIT = 1e-11
+from .solution import NEGLIGIBLE_SPLIT, Solution, packed
 
 
 def estimate(neighbourhood: Neighbourhood) -> Tensor:

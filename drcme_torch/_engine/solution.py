@@ -2,7 +2,13 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from .._inputs.request import Support
+
+# A row is split only where the smaller part would have more than this share of it.
+NEGLIGIBLE_SPLIT = 1e-11
 
 
 class Solution(NamedTuple):
@@ -53,3 +59,31 @@ def packed(weights: Tensor) -> tuple[Tensor, Tensor]:
     order = positive.argsort(dim=1, descending=True, stable=True)[:, : int(positive.sum(1).max())]
     weights = weights.gather(1, order)
     return order.where(weights > 0, order[:, :1]), weights
+
+
+def with_row_names(solution: Solution, support: Support) -> Solution:
+    """From indices among the support's targets to the positions and ids that its caller knows."""
+    indices = solution.indices
+    return solution._replace(
+        indices=indices if support.places is None else support.places[indices],
+        ids=None if support.ids is None else support.ids[indices],
+    )
+
+
+def spliced(solution: Solution, some: Tensor, rest: Solution) -> Solution:
+    """Of Q queries with (Q, A) atoms, with the `rest` in place of some of them."""
+    count = max(solution.weights.shape[1], rest.weights.shape[1])
+    solution, rest = _padded(solution, count), _padded(rest, count)
+    for column, part in zip(solution, rest, strict=True):
+        if column is not None and part is not None:
+            column[some] = part
+    return solution
+
+
+def _padded(solution: Solution, count: int) -> Solution:
+    """To so many atoms, as `packed` pads."""
+    is_real = torch.arange(count) < solution.weights.shape[1]
+    atoms = torch.arange(count) * is_real
+    names = ["indices", "worst_targets", "distances"] + ["ids"] * (solution.ids is not None)
+    copies = {name: getattr(solution, name)[:, atoms] for name in names}
+    return solution._replace(**copies, weights=solution.weights[:, atoms] * is_real)

@@ -187,6 +187,24 @@ def minimum_of(rows: ndarray, count: int, level: Value) -> Minimum:
 
 
 @compiled_in_order
+def find_worst_case(rows: ndarray, count: int, level: Value, found: Minimum) -> Value:
+    """The least risk. The gradient's rows get the chances of each target's bottom and top."""
+    cuts = (found.left_beta, found.left_threshold), (found.right_beta, found.right_threshold)
+    for i in own(count):
+        rows[BY_BOTTOM, i] = rows[BY_TOP, i] = 0
+        rows[LOSS, i] = _worst_end(rows[BOTTOM, i], rows[TOP, i], level, found.estimate)[0]
+    for side, (at, threshold) in enumerate(cuts):
+        mass = _line(rows, count, level, at, threshold, found.estimate)[2]
+        scale = (1 - found.mix if side else found.mix) / mass
+        for i in own(count):
+            worst, at_top = _worst_end(rows[BOTTOM, i], rows[TOP, i], level, at)
+            chance = scale * where(worst >= threshold, rows[HI, i], rows[LO, i])
+            rows[BY_BOTTOM, i] += where(at_top, 0.0, chance)
+            rows[BY_TOP, i] += where(at_top, chance, 0.0)
+    return admit(rows[LOSS], rows[LO], rows[HI], count)[1]
+
+
+@compiled_in_order
 def differentiate(rows: ndarray, count: int, level: Value, found: Minimum, grad: Value) -> None:
     """Fill the workspace's gradient, from that in the estimate."""
     beta, mix = found.estimate, found.mix

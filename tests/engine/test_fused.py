@@ -35,6 +35,7 @@ PAPERS_RULES = [
 def on_tensors():
     with (
         mock.patch.object(fused, "estimate", lambda *call: None),
+        mock.patch.object(fused, "solve", lambda *call: None),
         mock.patch.object(fused, "read", lambda *call: None),
         mock.patch.object(fused.found, "shortcut_for", lambda *call: None),
     ):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from test_fused import DISCRETE, on_tensors
 
-from drcme_torch import DRCMELayer, drcme
+from drcme_torch import DRCMELayer, drcme, solve
 from drcme_torch._engine import entry
 
 SEEDS = range(int(os.environ.get("SEEDS", 240)))
@@ -121,6 +121,9 @@ def test_common_options_need_no_tensors(options):
     with mock.patch.object(entry, "_general", side_effect=AssertionError):
         head(queries).sum().backward()
         (head.predict_set if count else head.predict_interval)(queries), head.novelty(queries)
+        if "out_features" not in options and not isinstance(options.get("quantile"), list):
+            with torch.no_grad():
+                assert torch.equal(head.solve(queries).gamma, head.solve(queries[None]).gamma[0])
     assert queries.grad.isfinite().all() and all(p.grad != 0 for p in head.parameters())
 
 
@@ -130,3 +133,58 @@ def test_repeated_keys_keep_a_given_target_radius(options):
     for query, found in zip(keys[:4], drcme(keys[:4], keys, targets, **options), strict=True):
         problem = oracle.local_problem((keys - query).norm(dim=1), targets, **options)
         assert found.item() == pytest.approx(oracle.scalar_minimiser(problem), abs=1e-6)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_kernels_give_the_solution_of_the_tensors(seed):
+    options, (keys, targets, weights), queries = drawn(seed + 2 * 10**6)
+    head = DRCMELayer(keys.shape[1], dtype=torch.float64, **options).eval()
+    head.bank.add(keys, targets, weights=weights, ids=torch.arange(len(keys)) + 100)
+    if seed % 5 == 0 and len(keys) > 21:
+        head.bank.remove([103, 110])
+    queries = queries[:18].view(2, 9, -1) if seed % 3 == 0 else queries
+    hidden = {"ids": torch.arange(19) + 111} if seed % 3 == 1 and len(keys) > 21 else {}
+    with on_tensors():
+        expected = head.solve(queries, **hidden)
+    found = head.solve(queries, **hidden)
+    for name in ("estimate", "risk", "gamma", "rho", "lower", "upper"):
+        torch.testing.assert_close(
+            getattr(found, name), getattr(expected, name), atol=1e-9, rtol=1e-9
+        )
+    assert torch.equal(found.ids, head.bank.ids[found.indices])
+    assert found.weights[..., -1].any() and (found.weights.sign().diff() <= 0).all()
+    # Where the worst case is not unique, each may give another.
+    if "quantile" not in options and "out_features" not in options:
+        for power in (1, 2):
+            moments = [(s.weights * s.worst_targets**power).sum(-1) for s in (found, expected)]
+            torch.testing.assert_close(*moments, atol=1e-8, rtol=1e-8)
+    elif options.get("quantile") == 0.3:
+        errors = found.worst_targets - found.estimate[..., None]
+        losses = torch.maximum(0.3 * errors, -0.7 * errors)
+        torch.testing.assert_close((found.weights * losses).sum(-1), found.risk)
+    if "num_classes" in options and not seed % 2:
+        assert torch.equal(found.weights > 0, expected.weights > 0)
+        for name in ("indices", "weights", "worst_targets", "distances"):
+            own, other = (getattr(s, name)[found.weights > 0] for s in (found, expected))
+            torch.testing.assert_close(own, other)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(), (1,), (2, 3)])
+@pytest.mark.parametrize(
+    ("targets", "options"),
+    [
+        (torch.arange(60.0).sin(), {}),
+        (torch.arange(60.0).sin()[:, None], {}),
+        (torch.arange(60) % 7, {}),
+        (torch.arange(60.0).sin(), {"quantile": [0.5]}),
+        (torch.arange(60) % 3, {"num_classes": 3}),
+    ],
+)
+def test_a_solution_has_the_same_form_in_the_kernels(targets, options, shape, dtype):
+    keys, queries = torch.randn(60, 4), torch.randn(*shape, 4).to(dtype)
+    with on_tensors():
+        expected = solve(queries, keys, targets, **options)
+    found = solve(queries, keys, targets, **options)
+    torch.testing.assert_close(found, expected)
+    assert len({field.data_ptr() for field in found[:-1]}) == len(found) - 1

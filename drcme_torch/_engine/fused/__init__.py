@@ -8,6 +8,7 @@ input.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +21,11 @@ from ..._inputs.options import Options
 from ..._inputs.request import Support
 from ..._runtime import arrays
 from ..._search import METRICS
+from ..solution import Solution, spliced, with_row_names
 from ..widening import GROWTH
 from .answer import MOST_ROWS, Found, can_answer
-from .plan import plan_of, shared_plan
+from .plan import Plan, plan_of, shared_plan
+from .reasons import explained
 from .usual import answered, found_for
 from .weights import ANSWERED, UNUSUAL
 
@@ -32,8 +35,9 @@ VECTOR_COPIES = 4  # The solver holds about so many numbers for each coordinate 
 _QUERY_DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
 _TARGET_DTYPES = torch.float32, torch.int64, torch.float64
 
-General = Callable[[Tensor, Support], Tensor]
-Results = tuple[Tensor, ndarray]  # And a verdict on each.
+# Each gives a tensor with a row a query, or a `Solution`.
+General = Callable[[Tensor, Support], Any]
+Results = tuple[Any, ndarray]  # And a verdict on each.
 # From so many nearest rows of (Q, D) queries, within any radii. None if the kernels cannot.
 Attempt = Callable[[Tensor, Support, int, ndarray | None], Results | None]
 
@@ -42,22 +46,14 @@ def estimate(
     queries: Tensor, support: Support, options: Options, general: General
 ) -> Tensor | None:
     """The estimate, or None if this is not the usual call. `general` answers unusual queries."""
-    if not _is_usual(queries, support, options):
+    plan, most = _planned(queries, support, options)
+    if plan is None:
         return None
-    keys, targets = support.keys, support.targets
-    most, dtype = targets.shape[0], working_dtype(queries, keys, targets)
-    if support.hides_rows:
-        least, most = usable_range(queries, support)
-        plan, most = shared_plan(options, least, most, support.key_dtype), least - 1
-    else:
-        plan = plan_of(options, most, support.key_dtype)
-    if plan is None or not (support.checked or _has_good_values(support, options)):
-        return None
+    targets, dtype = support.targets, working_dtype(queries, support.keys, support.targets)
     outputs = 1 if targets.ndim == 1 else targets.shape[1]
     numbers = len(plan.moves) if outputs == 1 else VECTOR_COPIES * outputs
 
     def attempt(some: Tensor, rows: Support, wanted: int, radii: ndarray | None) -> Results | None:
-        # Where rows are hidden, a search for more than `most` might find padding.
         fits = wanted <= most and 0 < some.shape[0] * wanted * numbers <= MOST_NUMBERS
         if not fits or not can_answer(some, plan, wanted, outputs):
             return None
@@ -68,6 +64,28 @@ def estimate(
     if result is None or (targets.ndim == 1 and options.quantile is None):
         return result
     return result.view(queries.shape[:-1] + options.estimate_shape(targets.shape[1:]))
+
+
+def solve(queries: Tensor, support: Support, options: Options, general: General) -> Solution | None:
+    """As `estimate`, for classes or one scalar, on the CPU and with no gradient."""
+    plan, most = _planned(queries, support, options)
+    if plan is None or plan.rho is not None or (queries.requires_grad and torch.is_grad_enabled()):
+        return None
+    trail = support.targets.shape[1:]
+    if options.level_shape or trail.numel() > 1 or not arrays.on_host(queries):
+        return None
+    dtype = working_dtype(queries, support.keys, support.targets)
+
+    def attempt(some: Tensor, rows: Support, wanted: int, radii: ndarray | None) -> Results | None:
+        numbers = some.shape[0] * (4 * wanted + 2 * (plan.num_classes or 0))
+        if wanted > min(most, MOST_ROWS) or not 0 < numbers <= MOST_NUMBERS:
+            return None
+        if (searched := found_for(some, rows, options, wanted, radii)) is None:
+            return None
+        solution, verdicts = explained(plan, searched[0], dtype, trail)
+        return with_row_names(solution, rows), verdicts
+
+    return _in_any_shape(attempt, general, queries, support, plan.wanted)
 
 
 def read(
@@ -96,15 +114,32 @@ def read(
     return _in_any_shape(attempt, general, queries, bank, first_wanted)
 
 
+def _planned(queries: Tensor, support: Support, options: Options) -> tuple[Plan | None, int]:
+    """Any plan for this call, and the most rows that a search can find without padding."""
+    if not _is_usual(queries, support, options):
+        return None, 0
+    most = support.targets.shape[0]
+    if support.hides_rows:
+        least, most = usable_range(queries, support)
+        plan, most = shared_plan(options, least, most, support.key_dtype), least - 1
+    else:
+        plan = plan_of(options, most, support.key_dtype)
+    return plan if plan and (support.checked or _has_good_values(support, options)) else None, most
+
+
 def _in_any_shape(
     attempt: Attempt, general: General, queries: Tensor, support: Support, wanted: int
-) -> Tensor | None:
+) -> Any:
     if queries.dtype is torch.float64 and support.keys is not None:
         check_vectors("queries", queries)
     if queries.ndim == 2:
         return _settled(attempt, general, queries, support, wanted)
     result = _settled(attempt, general, queries.reshape(-1, queries.shape[-1]), support, wanted)
-    return None if result is None else result.view(queries.shape[:-1] + result.shape[1:])
+
+    def shaped(column: Tensor | None) -> Tensor | None:
+        return None if column is None else column.view(queries.shape[:-1] + column.shape[1:])
+
+    return Solution._make(map(shaped, result)) if type(result) is Solution else shaped(result)
 
 
 def _settled(
@@ -114,7 +149,7 @@ def _settled(
     support: Support,
     wanted: int,
     radii: ndarray | None = None,
-) -> Tensor | None:
+) -> Any:
     """Search again, more widely, for the queries whose verdict is a radius."""
     if (found := attempt(queries, support, wanted, radii)) is None:
         return None
@@ -130,12 +165,19 @@ def _settled(
         some = torch.as_tensor(narrow, device=queries.device)
         rest = _settled(attempt, general, queries[some], support.of(some), wider, verdicts[narrow])
         if rest is not None:
-            result[some], is_left[narrow] = rest, False
+            result, is_left[narrow] = _put(result, some, rest), False
     if is_left.any():
         if not all_finite(queries):  # The error must name the row as the caller counts it.
             return None
         some = torch.as_tensor(np.flatnonzero(is_left), device=queries.device)
-        result[some] = general(queries[some], support.of(some)).view(-1, *result.shape[1:])
+        result = _put(result, some, general(queries[some], support.of(some)))
+    return result
+
+
+def _put(result: Any, some: Tensor, rest: Any) -> Any:
+    if type(result) is Solution:
+        return spliced(result, some, rest)
+    result[some] = rest.view(-1, *result.shape[1:])
     return result
 
 

@@ -122,7 +122,7 @@ def posed(plan: Plan, found: Found, verdicts: ndarray) -> tuple[ndarray, ndarray
     targets = targets.take(places, 0).astype(np.float64, copy=False).reshape(*places.shape, -1)
     problem, moves = np.zeros((3, *places.shape)), _vector_moves(plan, targets.shape[2])
     inputs = distances, targets, weights, is_all, plan.rule, moves
-    _launch_groups(pose, *inputs, problem, verdicts, outputs=targets.shape[2])
+    launch_on_groups(pose, *inputs, problem, verdicts, outputs=targets.shape[2])
     return targets, problem
 
 
@@ -138,7 +138,7 @@ def _pull_vectors(
     targets, problem, *state = map(torch.from_numpy, known)
     gradient = vector.gradients([targets, *problem, *state], plan.norm, grad.double(), False)[1:]
     inputs = found.distances, known[1], torch.stack(gradient).numpy(), plan.rule
-    _launch_groups(pull_posed, *inputs, _vector_moves(plan, grad.shape[1]), *pulled)
+    launch_on_groups(pull_posed, *inputs, _vector_moves(plan, grad.shape[1]), *pulled)
 
 
 def _scalars(
@@ -151,7 +151,7 @@ def _scalars(
         if wants_gradient:
             slopes = empty(like, like.shape), empty(like, verdicts.shape)
             known += slopes
-        _launch_groups(regress, *found, plan.rule, output, *slopes, verdicts, moves)
+        launch_on_groups(regress, *found, plan.rule, output, *slopes, verdicts, moves)
         levels.append(as_tensor(output))
     if len(levels) == 1:
         return levels[0], known
@@ -172,7 +172,7 @@ def _classify(plan: Plan, found: Found, *results: Array) -> None:
         _launch_teams(classify, arguments, shape)
 
 
-def _launch_groups(kernel: Any, distances: Array, *rest: Any, outputs: int = 1) -> None:
+def launch_on_groups(kernel: Any, distances: Array, *rest: Any, outputs: int = 1) -> None:
     count, wanted = distances.shape
     shape, work = _scratch_shape(wanted, None), 10 * count * wanted * outputs
     if type(distances) is ndarray:

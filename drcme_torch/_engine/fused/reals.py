@@ -1,12 +1,12 @@
 """The kernels for real targets. Scalars are solved on the spot, and vectors' problems are posed."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from ..._runtime.compiling import compiled, kernel
+from ..._runtime.compiling import compiled, inlined, kernel
 from ..._runtime.elementwise import Value, where
 from ..._runtime.lanes import (
     any_of,
@@ -149,6 +149,37 @@ def _pull(rows: ndarray, rule: Rule, moves: Targets, count: int, is_answered: Va
     return where(has_slopes, by_log_rho, 0.0)
 
 
+@inlined
+def load_group(
+    rows: ndarray, group: slice, found: tuple[Any, ...], rule: Rule, moves: Targets
+) -> tuple[int, Value]:
+    """Pose the scalar problems of a group of `Found`. The most rows in reach, and the verdicts."""
+    distances, indices, targets, weights, is_all = found
+    hi, near, radii, places = rows[HI], rows[TARGET], rows[RADIUS], indices[group]
+    count, flat, verdict = _weigh_group(rows, distances[group], weights[group], is_all, rule)
+    read = distances.shape[1] if moves.measure == SPREAD else count
+    for lane in range(width_of(rows)):
+        lane_targets, lane_rows = in_lane(near, lane), places[min(lane, len(places) - 1)]
+        for i in own(read):
+            lane_targets[i] = targets[lane_rows[i]]
+    _fill_radii(rows, rule, moves, count, flat, _scatter_of(rows, rule, moves, read))
+    for i in own(count):  # As in `load_values`, a row out of reach copies the first.
+        target = where(hi[i] > 0, near[i], near[0])
+        radius = where(hi[i] > 0, radii[i], radii[0])
+        rows[BOTTOM, i] = max(target - radius, moves.least)
+        rows[TOP, i] = min(target + radius, moves.most)
+    return count, verdict
+
+
+@inlined
+def store_estimates(values: Value, estimates: ndarray) -> None:
+    """Of a group."""
+    for lane in range(len(estimates)):
+        bits = np.float64(lane_of(values, lane)).view(np.int64)
+        bits = formulas.steadied(bits) if estimates.itemsize < 8 else bits
+        estimates[lane] = np.int64(bits).view(np.float64)
+
+
 @kernel
 def regress(
     start: int,
@@ -168,28 +199,13 @@ def regress(
 ) -> None:
     """These groups' estimates, and unless `slopes` is empty, their gradients."""
     rows, wanted = opened(space), distances.shape[1]
-    hi, near, radii = rows[HI], rows[TARGET], rows[RADIUS]
+    found = distances, indices, targets, weights, is_all
     for number in range(start, stop):
         group = group_at(rows, number)
-        found, size = indices[group], len(indices[group])
-        count, flat, verdict = _weigh_group(rows, distances[group], weights[group], is_all, rule)
-        read = wanted if moves.measure == SPREAD else count
-        for lane in range(width_of(rows)):
-            lane_targets, lane_rows = in_lane(near, lane), found[min(lane, size - 1)]
-            for i in own(read):
-                lane_targets[i] = targets[lane_rows[i]]
-        _fill_radii(rows, rule, moves, count, flat, _scatter_of(rows, rule, moves, read))
-        for i in own(count):  # As in `load_values`, a row out of reach copies the first.
-            target = where(hi[i] > 0, near[i], near[0])
-            radius = where(hi[i] > 0, radii[i], radii[0])
-            rows[BOTTOM, i] = max(target - radius, moves.least)
-            rows[TOP, i] = min(target + radius, moves.most)
+        count, verdict = load_group(rows, group, found, rule, moves)
         minimum = scalar.minimum_of(rows, count, moves.level)
-        for lane in range(size):
-            bits = np.float64(lane_of(minimum.estimate, lane)).view(np.int64)
-            bits = formulas.steadied(bits) if estimates.itemsize < 8 else bits
-            estimates[group.start + lane] = np.int64(bits).view(np.float64)
-            verdicts[group.start + lane] = lane_of(verdict, lane)
+        store_estimates(minimum.estimate, estimates[group])
+        scatter(verdict, verdicts[group])
         if not len(slopes):
             continue
         scalar.differentiate(rows, count, moves.level, minimum, 1.0)

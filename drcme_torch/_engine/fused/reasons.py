@@ -1,0 +1,180 @@
+"""The kernels for the rest of a `Solution`, on the CPU."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from ..._runtime.compiling import compiled, kernel
+from ..._runtime.kernels import launch
+from ..._runtime.lanes import group_at, in_lane, opened, scatter
+from ..._solvers import scalar
+from ..._solvers.adversary import admit
+from ..._solvers.classes import share
+from ..._solvers.scalar import BOTTOM, BY_BOTTOM, BY_TOP, HI, LO, LOSS, TOP
+from ..rule import Rule
+from ..solution import NEGLIGIBLE_SPLIT, Solution
+from .answer import Found, answer, launch_on_groups
+from .plan import Plan
+from .reals import DISTANCE, RADIUS, Targets, load_group, store_estimates
+from .weights import ANSWERED, edges_in, scale, weigh
+
+RISK, GAMMA, RHO = range(3)  # A query's numbers.
+WEIGHT, DISTANCE_OF, MOVED = range(3)  # An atom's. The last is its target.
+
+
+def explained(
+    plan: Plan, found: Found, dtype: torch.dtype, target_shape: tuple[int, ...]
+) -> tuple[Solution, ndarray]:
+    """With indices among the found targets, and the kernel's verdict on each query."""
+    (count, wanted), classes = found.distances.shape, plan.num_classes
+    kind = np.float32 if dtype is torch.float32 else np.float64
+    places = np.empty((count, wanted if classes else 2 * wanted), np.int64)
+    numbers, atoms = np.zeros((3, count)), np.empty((3, *places.shape), kind)
+    sizes = np.zeros(count, np.int64)
+    results = numbers, atoms, places, sizes
+    if classes:
+        logs, verdicts, _ = answer(plan, found, dtype)
+        estimates, bounds = logs.numpy(), np.zeros((2, count, classes))
+        inputs: tuple[Any, ...] = *found, plan.rule, estimates.argmax(1), verdicts
+        work, space = count * (10 * wanted + classes), lambda: np.empty((2, wanted))
+        launch(_explain_classes, count, *inputs, bounds, *results, work=work, scratch=space)
+    else:
+        estimates, verdicts, bounds = np.empty(count, kind), np.empty(count), np.empty((2, count))
+        inputs = *found, plan.rule, plan.moves[0], estimates, verdicts
+        launch_on_groups(_explain_scalars, *inputs, bounds, *results)
+    used = slice(sizes.max())
+    indices, weights, distances, targets = (field[:, used].copy() for field in (places, *atoms))
+    with np.errstate(over="ignore"):
+        risk, gamma, rho, lower, upper = (field.astype(kind) for field in (*numbers, *bounds))
+    if classes:
+        targets = found.targets[indices].astype(np.int64, copy=False)
+    if target_shape:
+        estimates, targets, lower, upper = (
+            a[..., None] for a in (estimates, targets, lower, upper)
+        )
+    columns = estimates, risk, gamma, rho, indices, weights, targets, lower, upper, distances
+    return Solution(*map(torch.from_numpy, columns)), verdicts
+
+
+@compiled
+def _pad(atoms: ndarray, places: ndarray, size: int) -> None:
+    """With copies of a query's first atom that weigh nothing."""
+    for a in range(size, len(places)):
+        atoms[WEIGHT, a], atoms[DISTANCE_OF, a], atoms[MOVED, a] = (
+            0,
+            atoms[DISTANCE_OF, 0],
+            atoms[MOVED, 0],
+        )
+        places[a] = places[0]
+
+
+@kernel
+def _explain_scalars(
+    start: int,
+    stop: int,
+    distances: ndarray,
+    indices: ndarray,
+    targets: ndarray,
+    weights: ndarray,
+    is_all: bool,
+    rule: Rule,
+    moves: Targets,
+    estimates: ndarray,
+    verdicts: ndarray,
+    bounds: ndarray,
+    numbers: ndarray,
+    atoms: ndarray,
+    places: ndarray,
+    sizes: ndarray,
+    space: ndarray,
+) -> None:
+    rows, found = opened(space), (distances, indices, targets, weights, is_all)
+    for number in range(start, stop):
+        group = group_at(rows, number)
+        count, verdict = load_group(rows, group, found, rule, moves)
+        minimum = scalar.minimum_of(rows, count, moves.level)
+        store_estimates(minimum.estimate, estimates[group])
+        scatter(verdict, verdicts[group])
+        scatter(scalar.find_worst_case(rows, count, moves.level, minimum), numbers[RISK, group])
+        gamma, rho, _, _ = edges_in(rows[DISTANCE], rule)
+        scatter(gamma, numbers[GAMMA, group])
+        scatter(rho, numbers[RHO, group])
+        for i in range(count):
+            rows[LOSS, i] = -rows[BOTTOM, i]
+        scatter(-admit(rows[LOSS], rows[LO], rows[HI], count)[1], bounds[0, group])
+        scatter(admit(rows[TOP], rows[LO], rows[HI], count)[1], bounds[1, group])
+        for lane in range(len(verdicts[group])):
+            q = group.start + lane
+            sizes[q] = _list_atoms(in_lane(rows, lane), indices[q, :count], atoms[:, q], places[q])
+            _pad(atoms[:, q], places[q], sizes[q])
+            sizes[q] = sizes[q] if verdicts[q] == ANSWERED else 1
+
+
+@compiled
+def _list_atoms(rows: ndarray, indices: ndarray, atoms: ndarray, places: ndarray) -> int:
+    """Of one query; their number."""
+    size = 0
+    for i in range(len(indices)):
+        up, down = rows[BY_TOP, i], rows[BY_BOTTOM, i]
+        if not rows[RADIUS, i] or min(up, down) <= NEGLIGIBLE_SPLIT * (up + down):
+            up, down = (up + down, 0.0) if up >= down else (0.0, up + down)
+        for weight, end in (up, rows[TOP, i]), (down, rows[BOTTOM, i]):
+            atoms[WEIGHT, size], atoms[MOVED, size] = weight, end
+            atoms[DISTANCE_OF, size], places[size] = rows[DISTANCE, i], indices[i]
+            size += weight > 0
+    return size
+
+
+@kernel
+def _explain_classes(
+    start: int,
+    stop: int,
+    distances: ndarray,
+    indices: ndarray,
+    labels: ndarray,
+    weights: ndarray,
+    is_all: bool,
+    rule: Rule,
+    answers: ndarray,
+    verdicts: ndarray,
+    bounds: ndarray,
+    numbers: ndarray,
+    atoms: ndarray,
+    places: ndarray,
+    sizes: ndarray,
+    rows: ndarray,
+) -> None:
+    """The bounds must be 0. They first hold the sums of lo and of hi."""
+    lo, hi = rows[0], rows[1]
+    for q in range(start, stop):
+        if verdicts[q] != ANSWERED:
+            places[q], sizes[q] = 0, 1
+            continue
+        count, lower, upper = (
+            weigh(distances[q], rule, is_all, lo, hi)[0],
+            bounds[0, q],
+            bounds[1, q],
+        )
+        if len(weights):
+            scale(lo, hi, weights[q], count)
+        mandatory = in_reach = worst = 0.0
+        for i in range(count):
+            label = labels[indices[q, i]]
+            lower[label], upper[label] = lower[label] + lo[i], upper[label] + hi[i]
+            mandatory, in_reach = mandatory + lo[i], in_reach + hi[i]
+            lo[i] = lo[i] if label == answers[q] else hi[i]
+            worst += lo[i]
+        for c in range(len(lower)):
+            least, most = lower[c], upper[c]
+            lower[c] = share(least, max(in_reach - most, 0.0), 1.0)
+            upper[c] = share(most, max(mandatory - least, 0.0), 0.0)
+        gamma, rho, _, _ = edges_in(distances[q], rule)
+        numbers[RISK, q], numbers[GAMMA, q], numbers[RHO, q] = 1 - lower[answers[q]], gamma, rho
+        chances, total = (lo, worst) if worst else (hi, in_reach)
+        for i in range(count):
+            atoms[WEIGHT, q, sizes[q]] = chances[i] / total
+            atoms[DISTANCE_OF, q, sizes[q]], places[q, sizes[q]] = distances[q, i], indices[q, i]
+            sizes[q] += chances[i] > 0
+        _pad(atoms[:, q], places[q], sizes[q])
