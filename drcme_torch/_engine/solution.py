@@ -71,8 +71,8 @@ def with_row_names(solution: Solution, support: Support) -> Solution:
 
 
 def spliced(solution: Solution, some: Tensor, rest: Solution) -> Solution:
-    """Of Q queries with (Q, A) atoms, with the `rest` in place of some of them."""
-    count = max(solution.weights.shape[1], rest.weights.shape[1])
+    """Of a batch of queries, with the `rest` in place of some of them."""
+    count = max(solution.weights.shape[-1], rest.weights.shape[-1])
     solution, rest = _padded(solution, count), _padded(rest, count)
     for column, part in zip(solution, rest, strict=True):
         if column is not None and part is not None:
@@ -82,8 +82,8 @@ def spliced(solution: Solution, some: Tensor, rest: Solution) -> Solution:
 
 def _padded(solution: Solution, count: int) -> Solution:
     """To so many atoms, as `packed` pads."""
-    is_real = torch.arange(count) < solution.weights.shape[1]
+    is_real, dim = torch.arange(count) < solution.weights.shape[-1], solution.weights.ndim - 1
     atoms = torch.arange(count) * is_real
     names = ["indices", "worst_targets", "distances"] + ["ids"] * (solution.ids is not None)
-    copies = {name: getattr(solution, name)[:, atoms] for name in names}
-    return solution._replace(**copies, weights=solution.weights[:, atoms] * is_real)
+    copies = {name: getattr(solution, name).index_select(dim, atoms) for name in names}
+    return solution._replace(**copies, weights=solution.weights[..., atoms] * is_real)

@@ -121,7 +121,7 @@ def test_common_options_need_no_tensors(options):
     with mock.patch.object(entry, "_general", side_effect=AssertionError):
         head(queries).sum().backward()
         (head.predict_set if count else head.predict_interval)(queries), head.novelty(queries)
-        if "out_features" not in options and not isinstance(options.get("quantile"), list):
+        if "out_features" not in options:
             with torch.no_grad():
                 assert torch.equal(head.solve(queries).gamma, head.solve(queries[None]).gamma[0])
     assert queries.grad.isfinite().all() and all(p.grad != 0 for p in head.parameters())
@@ -158,9 +158,10 @@ def test_the_kernels_give_the_solution_of_the_tensors(seed):
         for power in (1, 2):
             moments = [(s.weights * s.worst_targets**power).sum(-1) for s in (found, expected)]
             torch.testing.assert_close(*moments, atol=1e-8, rtol=1e-8)
-    elif options.get("quantile") == 0.3:
+    elif "quantile" in options:
+        levels = torch.tensor(options["quantile"], dtype=torch.float64)[..., None]
         errors = found.worst_targets - found.estimate[..., None]
-        losses = torch.maximum(0.3 * errors, -0.7 * errors)
+        losses = torch.maximum(levels * errors, (levels - 1) * errors)
         torch.testing.assert_close((found.weights * losses).sum(-1), found.risk)
     if "num_classes" in options and not seed % 2:
         assert torch.equal(found.weights > 0, expected.weights > 0)
@@ -178,6 +179,7 @@ def test_the_kernels_give_the_solution_of_the_tensors(seed):
         (torch.arange(60.0).sin()[:, None], {}),
         (torch.arange(60) % 7, {}),
         (torch.arange(60.0).sin(), {"quantile": [0.5]}),
+        (torch.arange(60.0).sin()[:, None], {"quantile": [0.8, 0.3]}),
         (torch.arange(60) % 3, {"num_classes": 3}),
     ],
 )

@@ -171,15 +171,6 @@ def load_group(
     return count, verdict
 
 
-@inlined
-def store_estimates(values: Value, estimates: ndarray) -> None:
-    """Of a group."""
-    for lane in range(len(estimates)):
-        bits = np.float64(lane_of(values, lane)).view(np.int64)
-        bits = formulas.steadied(bits) if estimates.itemsize < 8 else bits
-        estimates[lane] = np.int64(bits).view(np.float64)
-
-
 @kernel
 def regress(
     start: int,
@@ -204,8 +195,11 @@ def regress(
         group = group_at(rows, number)
         count, verdict = load_group(rows, group, found, rule, moves)
         minimum = scalar.minimum_of(rows, count, moves.level)
-        store_estimates(minimum.estimate, estimates[group])
-        scatter(verdict, verdicts[group])
+        for lane in range(len(verdicts[group])):
+            bits = np.float64(lane_of(minimum.estimate, lane)).view(np.int64)
+            bits = formulas.steadied(bits) if estimates.itemsize < 8 else bits
+            estimates[group.start + lane] = np.int64(bits).view(np.float64)
+            verdicts[group.start + lane] = lane_of(verdict, lane)
         if not len(slopes):
             continue
         scalar.differentiate(rows, count, moves.level, minimum, 1.0)

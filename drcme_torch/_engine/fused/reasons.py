@@ -1,6 +1,6 @@
 """The kernels for the rest of a `Solution`, on the CPU."""
 
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from ..rule import Rule
 from ..solution import NEGLIGIBLE_SPLIT, Solution
 from .answer import Found, answer, launch_on_groups
 from .plan import Plan
-from .reals import DISTANCE, RADIUS, Targets, load_group, store_estimates
+from .reals import DISTANCE, RADIUS, Targets, load_group
 from .weights import ANSWERED, edges_in, scale, weigh
 
 RISK, GAMMA, RHO = range(3)  # A query's numbers.
@@ -25,32 +25,40 @@ WEIGHT, DISTANCE_OF, MOVED = range(3)  # An atom's. The last is its target.
 
 
 def explained(
-    plan: Plan, found: Found, dtype: torch.dtype, target_shape: tuple[int, ...]
+    plan: Plan, found: Found, dtype: torch.dtype, has_levels: bool, has_columns: bool
 ) -> tuple[Solution, ndarray]:
     """With indices among the found targets, and the kernel's verdict on each query."""
-    (count, wanted), classes = found.distances.shape, plan.num_classes
-    kind = np.float32 if dtype is torch.float32 else np.float64
-    places = np.empty((count, wanted if classes else 2 * wanted), np.int64)
-    numbers, atoms = np.zeros((3, count)), np.empty((3, *places.shape), kind)
-    sizes = np.zeros(count, np.int64)
-    results = numbers, atoms, places, sizes
-    if classes:
-        logs, verdicts, _ = answer(plan, found, dtype)
-        estimates, bounds = logs.numpy(), np.zeros((2, count, classes))
-        inputs: tuple[Any, ...] = *found, plan.rule, estimates.argmax(1), verdicts
-        work, space = count * (10 * wanted + classes), lambda: np.empty((2, wanted))
-        launch(_explain_classes, count, *inputs, bounds, *results, work=work, scratch=space)
-    else:
-        estimates, verdicts, bounds = np.empty(count, kind), np.empty(count), np.empty((2, count))
-        inputs = *found, plan.rule, plan.moves[0], estimates, verdicts
-        launch_on_groups(_explain_scalars, *inputs, bounds, *results)
+    estimate, verdicts, _ = answer(plan, found, dtype)
+    estimates, classes = estimate.numpy(), plan.num_classes
+    (count, wanted), levels, kind = found.distances.shape, len(plan.moves), estimates.dtype
+    room = count, wanted if classes else 2 * wanted
+    atoms, places = np.empty((levels, 3, *room), kind), np.empty((levels, *room), np.int64)
+    numbers, sizes = np.zeros((levels, 3, count)), np.zeros((levels, count), np.int64)
+    bounds = np.zeros((2, count, classes) if classes else (2, count))
+    for level, moves in enumerate(plan.moves):
+        results = verdicts, bounds, numbers[level], atoms[level], places[level], sizes[level]
+        if classes:
+            inputs, work = (*found, plan.rule, estimates.argmax(1)), count * (10 * wanted + classes)
+            space = partial(np.empty, (2, wanted))
+            launch(_explain_classes, count, *inputs, *results, work=work, scratch=space)
+        else:
+            launch_on_groups(_explain_scalars, *found, plan.rule, moves, *results)
+
+    def by_query(field: ndarray) -> ndarray:
+        return (field.swapaxes(0, 1) if has_levels else field[0]).copy()
+
     used = slice(sizes.max())
-    indices, weights, distances, targets = (field[:, used].copy() for field in (places, *atoms))
+    indices, weights, distances, targets = (
+        by_query(field[..., used]) for field in (places, *atoms.swapaxes(0, 1))
+    )
     with np.errstate(over="ignore"):
-        risk, gamma, rho, lower, upper = (field.astype(kind) for field in (*numbers, *bounds))
+        fields = by_query(numbers[:, RISK]), *numbers[0, GAMMA:], *bounds
+        risk, gamma, rho, lower, upper = (field.astype(kind) for field in fields)
     if classes:
         targets = found.targets[indices].astype(np.int64, copy=False)
-    if target_shape:
+    else:
+        estimates = estimates.reshape(risk.shape)
+    if has_columns:
         estimates, targets, lower, upper = (
             a[..., None] for a in (estimates, targets, lower, upper)
         )
@@ -81,7 +89,6 @@ def _explain_scalars(
     is_all: bool,
     rule: Rule,
     moves: Targets,
-    estimates: ndarray,
     verdicts: ndarray,
     bounds: ndarray,
     numbers: ndarray,
@@ -93,10 +100,8 @@ def _explain_scalars(
     rows, found = opened(space), (distances, indices, targets, weights, is_all)
     for number in range(start, stop):
         group = group_at(rows, number)
-        count, verdict = load_group(rows, group, found, rule, moves)
+        count = load_group(rows, group, found, rule, moves)[0]
         minimum = scalar.minimum_of(rows, count, moves.level)
-        store_estimates(minimum.estimate, estimates[group])
-        scatter(verdict, verdicts[group])
         scatter(scalar.find_worst_case(rows, count, moves.level, minimum), numbers[RISK, group])
         gamma, rho, _, _ = edges_in(rows[DISTANCE], rule)
         scatter(gamma, numbers[GAMMA, group])
