@@ -33,6 +33,7 @@ class Rule(NamedTuple):
     decay: float
     slack: float  # The rounding in the distances that does not grow with their size.
     is_guarded: bool  # Rho has its default at decay 0, which gives way where the data ask for it.
+    gamma: float = -1.0  # For the kernels, where it is given.
 
 
 def rule_of(options: Options, usable: int | Tensor, dtype: torch.dtype) -> Rule:

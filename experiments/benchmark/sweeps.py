@@ -34,6 +34,7 @@ CLASSES = {"num_classes": 10}
 OPTIONS: dict[str, tuple[dict[str, Any], str | None]] = {
     "`k=10`, classes": (CLASSES | {"k": 10}, None),
     "`k=10`, scalar": ({"k": 10}, None),
+    "`gamma=12, rho=0.1`": ({"gamma": 12, "rho": 0.1}, None),
     "`balanced`": (CLASSES | {"balanced": True}, None),
     "`bounds`": ({"bounds": (-9, 9)}, None),
     "three quantiles": (FEATURES["three quantiles"], None),
@@ -48,6 +49,8 @@ OPTIONS: dict[str, tuple[dict[str, Any], str | None]] = {
     "`novelty`": ({}, "novelty"),
     "`solve`, classes": (CLASSES, "solve"),
     "`solve`, scalar": ({}, "solve"),
+    "`solve`, ten outputs": ({"out_features": 10}, "solve"),
+    "`certified_radius`": (CLASSES, "certified_radius"),
 }
 BATCHES = (1, 32, 256, 4096)
 quickly = partial(side_by_side, seconds=0.02, rounds=3)

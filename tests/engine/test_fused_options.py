@@ -42,6 +42,9 @@ def drawn(seed):
     options = dict(draw.choice(KINDS))
     for axis in AXES + [MOVES] * ("num_classes" not in options):
         options |= draw.choice(axis)
+    if draw.random() < 0.4 and {"rho", "rho_ratio"} & options.keys():
+        options.pop("k", None)
+        options |= {"gamma": draw.choice([0.0, 0.45, 1.0, 2.0, 50.0]), "on_empty": "nearest"}
     rows = draw.choice([21, 90, 700])
     points = draw.choice([*DISCRETE.values()])(rows + 19) if seed % 2 else torch.randn(rows + 19, 5)
     keys, queries = points.double().split([rows, 19])
@@ -107,6 +110,7 @@ def test_the_kernels_give_the_sets_intervals_and_novelty_of_the_tensors(seed):
         {"k": 10},
         {"k": 10, "num_classes": 9},
         {"theta": math.inf},
+        {"gamma": 3.0, "rho": 0.1},
         {"learn": ["rho"]},
         {"learn": ["rho"], "num_classes": 3},
     ],
@@ -190,3 +194,11 @@ def test_a_solution_has_the_same_form_in_the_kernels(targets, options, shape, dt
     found = solve(queries, keys, targets, **options)
     torch.testing.assert_close(found, expected)
     assert len({field.data_ptr() for field in found[:-1]}) == len(found) - 1
+
+
+@pytest.mark.parametrize("call", [drcme, solve])
+def test_a_query_with_no_row_in_reach_is_named_as_the_caller_counts(call):
+    keys, queries = torch.randn(200, 2), torch.randn(9, 2) / 9
+    queries[6] += 50
+    with pytest.raises(ValueError, match="query 6 has no row in reach"):
+        call(queries, keys, keys[:, 0], gamma=1.0, rho=0.1)

@@ -168,10 +168,11 @@ def _settled(
         if rest is not None:
             result, is_left[narrow] = _put(result, some, rest), False
     if is_left.any():
-        if not all_finite(queries):  # The error must name the row as the caller counts it.
-            return None
         some = torch.as_tensor(np.flatnonzero(is_left), device=queries.device)
-        result = _put(result, some, general(queries[some], support.of(some)))
+        try:
+            result = _put(result, some, general(queries[some], support.of(some)))
+        except ValueError:  # It must name the query as the caller counts them.
+            return None
     return result
 
 

@@ -56,25 +56,26 @@ def shared_plan(options: Options, least: int, most: int, dtype: torch.dtype) -> 
 
 
 def _new_plan(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:
-    k, outer_rank, stretch, rho, unit, decay, slack, is_guarded = rule_of(options, rows, dtype)
+    rule = rule_of(options, rows, dtype)
+    k, outer_rank, stretch, rho, unit, decay = rule[:6]
+    gamma = -1.0 if options.gamma is None else float(options.gamma)
     radius, theta = options.target_radius, 1.0 if options.theta is None else float(options.theta)
     is_usual = (
         options.backend == "closed_form"
-        and options.gamma is options.loss_fn is None
+        and options.loss_fn is None
         and not options.smoothing
         and (decay or options.smoothing is not None or not options.training)
         and (not decay or unit != SPACING or rho <= 1)  # Or many queries have no mandatory row.
         and k == int(k) <= rows
-        and max(radius or 0, rho, 1 / theta) < LARGEST_SETTING
+        and max(radius or 0, gamma, rho, 1 / theta) < LARGEST_SETTING
     )
     if not is_usual:
         return None
     wanted = min(rows_to_find(options, rows), rows)
     if decay and not rho:  # No spacing is needed.
         wanted = outer_rank = min(int(k) + 1, rows)
-    rule = Rule(
-        int(k), int(outer_rank), float(stretch), float(rho), unit, float(decay), slack, is_guarded
-    )
+    plain = int(k), int(outer_rank), float(stretch), float(rho), unit, float(decay)
+    rule = Rule(*plain, rule.slack, rule.is_guarded, gamma)
     moves = tuple(_moves(options, rule, theta, level) for level in options.levels or [SQUARED])
     return Plan(wanted, rule, moves, options.num_classes, options.norm)
 

@@ -69,12 +69,11 @@ def _weigh_group(
     if len(weights):
         load(weights, count, rows[SPARE])
         scale(lo, hi, rows[SPARE], count)
-    if rule.decay:
-        is_usual = lo[0] > LEAST_WEIGHT
-        verdict = where(is_usual, verdict, UNUSUAL)
-        meet()
-        # An unusual query's lane still holds a problem like any other.
-        lo[0], hi[0] = where(is_usual, lo[0], 1), where(is_usual, hi[0], 1)
+    is_usual = lo[0] > LEAST_WEIGHT if rule.decay else hi[0] > 0
+    verdict = where(is_usual, verdict, UNUSUAL)
+    meet()
+    # An unusual query's lane still holds a problem like any other.
+    lo[0], hi[0] = where(is_usual, lo[0], 1), where(is_usual, hi[0], 1)
     return count if any_of(verdict == ANSWERED) else 1, flat, verdict
 
 

@@ -37,6 +37,7 @@ LEAST_WEIGHT = 1e-6
 def edges_in(distances: ndarray, rule: Rule) -> tuple[Value, Value, Value, Value]:
     """Gamma, rho, and the edge and the reach at their sum."""
     gamma = gamma_in(distances, rule)
+    gamma = gamma if rule.gamma < 0 else zero_like(gamma) + rule.gamma
     rho = rho_in(distances, gamma, spacing_in(distances, gamma, rule), rule)
     return gamma, rho, edge_at(gamma + rho, rule), with_ties(gamma + rho, rule.slack)
 
@@ -57,7 +58,7 @@ def weigh(
         is_whole = distances[len(distances) - 1] > needed
     verdict = where(is_whole | is_all, ANSWERED, needed * (1 + 1e-9) + 1e-100)
     flat = is_flat(nearest, edges[2]) & (rule.decay > 0)
-    return count, flat, where(nearest < FAR, verdict, UNUSUAL)
+    return count, flat, where((nearest < FAR) & (nearest <= edges[3]), verdict, UNUSUAL)
 
 
 @compiled
@@ -100,7 +101,7 @@ def pull_edges(
         by_span = where(is_capped, by_unit, 0.0)
         by_spacing += where(is_capped, 0.0, by_unit * rule.stretch)
     if leads():
-        slopes[rule.k - 1] += by_gamma + by_span - by_spacing
+        slopes[rule.k - 1] += (by_gamma if rule.gamma < 0 else 0.0) + by_span - by_spacing
         slopes[rule.outer_rank - 1] += by_spacing
         slopes[0] -= by_span
     return by_rho * rho
