@@ -1,4 +1,4 @@
-"""The rule on tensors, and what only they need: a given gamma and smoothing."""
+"""The rule on tensors, and what only they need: smoothing, and a gamma for each query."""
 
 from functools import cached_property
 
