@@ -16,6 +16,8 @@ from .widening import widen
 
 def run(queries: Tensor, support: Support, options: Options, read: Readout) -> Any:
     """Check a call, search, and give what `read` reads in the caller's shape and dtype."""
+    if torch.compiler.is_dynamo_compiling():  # It would cut the call into dozens of tiny graphs.
+        return torch.compiler.disable(run)(queries, support, options, read)
     if torch.jit.is_tracing():
         raise RuntimeError(
             "tracing, and ONNX export through it, would record the neighbours of the "

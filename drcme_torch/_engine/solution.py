@@ -82,8 +82,9 @@ def spliced(solution: Solution, some: Tensor, rest: Solution) -> Solution:
 
 def _padded(solution: Solution, count: int) -> Solution:
     """To so many atoms, as `packed` pads."""
-    is_real, dim = torch.arange(count) < solution.weights.shape[-1], solution.weights.ndim - 1
-    atoms = torch.arange(count) * is_real
+    atoms, dim = torch.arange(count, device=solution.weights.device), solution.weights.ndim - 1
+    is_real = atoms < solution.weights.shape[-1]
+    atoms = atoms * is_real
     names = ["indices", "worst_targets", "distances"] + ["ids"] * (solution.ids is not None)
     copies = {name: getattr(solution, name).index_select(dim, atoms) for name in names}
     return solution._replace(**copies, weights=solution.weights[..., atoms] * is_real)

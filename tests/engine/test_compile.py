@@ -69,3 +69,10 @@ def test_an_exported_model_is_saved_with_its_bank_and_takes_any_batch(name, stri
     )
     file.seek(0)
     case.close(torch.export.load(file).module()(case.keys), model(case.keys))
+
+
+def test_the_compiler_leaves_the_inside_of_solve_alone(case):
+    head, graphs = case.layer().eval(), []
+    compiled = torch.compile(head.solve, backend=lambda graph, _: graphs.append(graph) or graph)
+    torch.testing.assert_close(compiled(case.queries), head.solve(case.queries))
+    assert len(graphs) <= 1
