@@ -108,7 +108,7 @@ def test_a_long_row_of_precomputed_distances_is_read_as_one_block(monkeypatch):
     blocks, read = [], search.blocks._distances
     monkeypatch.setattr(search.blocks, "_distances", lambda *a: blocks.append(a) or read(*a))
     distances = torch.randperm(200_000).float()
-    assert solve(distances, None, distances, distance="precomputed", gamma=2.5, rho=0).estimate == 1
+    assert solve(distances, None, distances, distance="precomputed", k=3.5, rho=0).estimate == 1
     assert len(blocks) == 1
 
 
