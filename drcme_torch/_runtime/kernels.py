@@ -25,13 +25,11 @@ def launch(
     work: int,
     scratch: Callable[[], Any] | None = None,
     in_teams: bool = True,
-    one_by_one: bool = False,
 ) -> None:
     """Run `kernel` over `count` items, on the device of its first argument.
 
     If that is a NumPy array, so are the other arrays. On the CPU, `scratch` makes one more argument
     for each thread. A kernel that is not written for `teams.py` must not be run `in_teams`.
-    Threads that take long items `one_by_one` wait less for a slow core.
     """
     if isinstance(arguments[0], Tensor):
         if arguments[0].is_cuda:
@@ -43,6 +41,5 @@ def launch(
         kernel(0, count, *arguments, *(() if scratch is None else (scratch(),)))
         return
     own = [() if scratch is None else (scratch(),) for _ in range(min(count, most))]
-    division = count, count if one_by_one else len(own), len(own)
     # Always as many entries, since their number is part of what is compiled.
-    spread(kernel, division, arguments, tuple(own + own[:1] * (most - len(own))))
+    spread(kernel, count, len(own), arguments, tuple(own + own[:1] * (most - len(own))))

@@ -40,12 +40,9 @@ def pool() -> int:
 
 
 def spread(
-    kernel: Any, division: tuple[int, int, int], shared: tuple[Any, ...], own: tuple[Any, ...]
+    kernel: Any, count: int, threads: int, shared: tuple[Any, ...], own: tuple[tuple[Any, ...], ...]
 ) -> None:
-    """Call `kernel(start, stop, *shared, *own[thread])` on so many items, shares and threads.
-
-    The shares are equal. A thread that is done with one takes the next that is left.
-    """
+    """Call `kernel(start, stop, *shared, *own[thread])` on an equal share in each thread."""
     arguments = shared + own[0]
     key = kernel, compute_fingerprint(arguments)
     if key not in _ADDRESSES:
@@ -53,59 +50,48 @@ def spread(
         kernel.compile(signature)
         built = kernel.overloads[signature]
         _ADDRESSES[key] = built.library.get_pointer_to_function(built.fndesc.llvm_func_name)
-    if _spread(pool(), _ADDRESSES[key], division, shared, own):
-        kernel(0, division[0], *arguments)  # A thread failed. Here the error can be raised.
+    if _spread(pool(), _ADDRESSES[key], count, threads, shared, own):
+        kernel(0, count, *arguments)  # A thread failed. Here the error can be raised.
 
 
 @kernel
-def _spread(parallel_for: int, kernel: int, division: Any, shared: Any, own: Any) -> bool:
-    return _call_in_parallel(parallel_for, (kernel, division, shared, own))
+def _spread(
+    parallel_for: int, kernel: int, count: int, threads: int, shared: Any, own: Any
+) -> bool:
+    return _call_in_parallel(parallel_for, (kernel, count, threads, shared, own))
 
 
 @intrinsic
 def _call_in_parallel(typing: Any, parallel_for: Any, job: Any) -> Any:
     """Whether any thread failed. The job waits for the threads on the caller's stack."""
-    kinds = [types.int64, types.int64, *job[2], *job[3][0]]
+    kinds = [types.int64, types.int64, *job[3], *job[4][0]]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        threads = builder.extract_value(arguments[1], [1, 2])
-        # After the job: whether it failed, and the next share that is left.
-        fields = cgutils.make_anonymous_struct(builder, [arguments[1], _INT(0), threads])
-        record = cgutils.alloca_once_value(builder, fields)
+        record = cgutils.alloca_once_value(
+            builder, cgutils.make_anonymous_struct(builder, [arguments[1], _INT(0)])
+        )
         task = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
         task.linkage = "internal"
         inner = ir.IRBuilder(task.append_basic_block())
-        thread, end, data = task.args
+        first, last, data = task.args
         data = inner.bitcast(data, record.type)
-        kernel, division, shared = (
-            inner.load(cgutils.gep_inbounds(inner, data, 0, 0, i)) for i in range(3)
+        kernel, count, threads, shared = (
+            inner.load(cgutils.gep_inbounds(inner, data, 0, 0, i)) for i in range(4)
         )
-        own = inner.load(cgutils.gep_inbounds(inner, data, 0, 0, 3, thread))
-        values = cgutils.unpack_tuple(inner, shared) + cgutils.unpack_tuple(inner, own)
+        own = inner.load(cgutils.gep_inbounds(inner, data, 0, 0, 4, first))
+        values = [inner.sdiv(inner.mul(count, thread), threads) for thread in (first, last)]
+        values += cgutils.unpack_tuple(inner, shared, len(job[3])) + cgutils.unpack_tuple(
+            inner, own, len(job[4][0])
+        )
         callee = inner.inttoptr(
             kernel, context.call_conv.get_function_type(types.none, kinds).as_pointer()
         )
-        count, shares, _ = cgutils.unpack_tuple(inner, division)
-        taken = [cgutils.alloca_once_value(inner, value) for value in (thread, end)]
-        work, done = (task.append_basic_block() for _ in range(2))
-        inner.branch(work)
-        inner.position_at_end(work)
-        items = [inner.sdiv(inner.mul(count, inner.load(share)), shares) for share in taken]
-        status, _ = context.call_conv.call_function(
-            inner, callee, types.none, kinds, items + values
-        )
+        status, _ = context.call_conv.call_function(inner, callee, types.none, kinds, values)
         with inner.if_then(status.is_error):
             inner.store(_INT(1), cgutils.gep_inbounds(inner, data, 0, 1))
-        left = inner.atomic_rmw(
-            "add", cgutils.gep_inbounds(inner, data, 0, 2), _INT(1), "monotonic"
-        )
-        inner.store(left, taken[0])
-        inner.store(inner.add(left, _INT(1)), taken[1])
-        inner.cbranch(inner.icmp_signed("<", left, shares), work, done)
-        inner.position_at_end(done)
         inner.ret_void()
 
-        bounds = _INT(0), threads, _INT(1)
+        bounds = _INT(0), builder.extract_value(arguments[1], 2), _INT(1)
         function = builder.inttoptr(arguments[0], _PARALLEL_FOR.as_pointer())
         refused = builder.call(
             function, [*bounds, task, builder.bitcast(record, cgutils.voidptr_t)]

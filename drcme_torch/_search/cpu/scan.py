@@ -100,7 +100,6 @@ def scan(
         *(order, block, distances, indices),
         work=queries * wanted * 50 + max(queries, LANES) * rows * width // LANES,
         scratch=lambda: new_space(block, width, wanted, keys.dtype),
-        one_by_one=True,
     )
     return merged(distances, indices)
 

@@ -51,7 +51,7 @@ def sift(
     indices, measured = np.empty(distances.shape, np.int64), np.zeros((queries, parts))
     inputs = points, keys, first, codes.metric, *exclusions, *codes.frame
     arrays = codes.codes, codes.fields, distances, indices, measured, shapes
-    launch(_sift, tasks, *inputs, *arrays, work=work, scratch=scratch, one_by_one=True)
+    launch(_sift, tasks, *inputs, *arrays, work=work, scratch=scratch)
     return *merged(distances, indices), measured
 
 
