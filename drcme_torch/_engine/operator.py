@@ -28,7 +28,7 @@ def estimate(queries: Tensor, support: Support, options: Options) -> Tensor:
     if not torch.compiler.is_compiling():
         return _direct(queries, support, options)
     if support.sharded or callable(options.distance) or options.loss_fn is not None:
-        return untraced(_direct)(queries, support, options)  # An operator takes no callable.
+        return _direct(queries, support, options)  # An operator takes no callable.
     inputs = {"queries": queries}
     for name in _SUPPORT:
         inputs[name] = getattr(support, name)
