@@ -56,8 +56,7 @@ def shared_plan(options: Options, least: int, most: int, dtype: torch.dtype) -> 
 
 
 def _new_plan(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:
-    rule = rule_of(options, rows, dtype)
-    k, outer_rank, stretch, rho, unit, decay = rule[:6]
+    k, outer_rank, stretch, rho, unit, decay, slack, is_guarded, _ = rule_of(options, rows, dtype)
     gamma = -1.0 if options.gamma is None else float(options.gamma)
     radius, theta = options.target_radius, 1.0 if options.theta is None else float(options.theta)
     is_usual = (
@@ -75,7 +74,7 @@ def _new_plan(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:
     if decay and not rho:  # No spacing is needed.
         wanted = outer_rank = min(int(k) + 1, rows)
     plain = int(k), int(outer_rank), float(stretch), float(rho), unit, float(decay)
-    rule = Rule(*plain, rule.slack, rule.is_guarded, gamma)
+    rule = Rule(*plain, slack, is_guarded, gamma)
     moves = tuple(_moves(options, rule, theta, level) for level in options.levels or [SQUARED])
     return Plan(wanted, rule, moves, options.num_classes, options.norm)
 

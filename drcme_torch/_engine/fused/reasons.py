@@ -70,12 +70,8 @@ def explained(
 def _pad(atoms: ndarray, places: ndarray, size: int) -> None:
     """With copies of a query's first atom that weigh nothing."""
     for a in range(size, len(places)):
-        atoms[WEIGHT, a], atoms[DISTANCE_OF, a], atoms[MOVED, a] = (
-            0,
-            atoms[DISTANCE_OF, 0],
-            atoms[MOVED, 0],
-        )
-        places[a] = places[0]
+        atoms[DISTANCE_OF, a], atoms[MOVED, a] = atoms[DISTANCE_OF, 0], atoms[MOVED, 0]
+        atoms[WEIGHT, a], places[a] = 0, places[0]
 
 
 @kernel
@@ -157,11 +153,8 @@ def _explain_classes(
         if verdicts[q] != ANSWERED:
             places[q], sizes[q] = 0, 1
             continue
-        count, lower, upper = (
-            weigh(distances[q], rule, is_all, lo, hi)[0],
-            bounds[0, q],
-            bounds[1, q],
-        )
+        count = weigh(distances[q], rule, is_all, lo, hi)[0]
+        lower, upper = bounds[0, q], bounds[1, q]
         if len(weights):
             scale(lo, hi, weights[q], count)
         mandatory = in_reach = worst = 0.0
