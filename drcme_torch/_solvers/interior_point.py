@@ -327,14 +327,14 @@ def _newton(
         step[a] += firmness * residual * coupling[a]
         for b in range(a + 1):
             system[a, b] += firmness * coupling[a] * coupling[b]
-    _cholesky_solve(system, step, m + 1)
+    cholesky_solve(system, step, m + 1)
     for a in range(m + 1):
         residual -= coupling[a] * step[a]
     return -firmness * residual
 
 
 @compiled
-def _cholesky_solve(matrix: ndarray, vector: ndarray, size: int) -> None:
+def cholesky_solve(matrix: ndarray, vector: ndarray, size: int) -> None:
     """Solve in place, from the lower triangle; a pivot lost to rounding freezes its direction."""
     for a in range(size):
         for b in range(a + 1):

@@ -33,9 +33,11 @@ def test_it_ends_where_the_interior_point_method_does(targets, mandatory, output
     problem, grad = [near, radii, MANDATORY[mandatory](hi), hi], torch.randn(200, outputs).double()
     quick, slow = (vector.solved(problem, norm, tries) for tries in (0, 1))
     assert ((quick.estimate - slow.estimate).abs() <= 1e-7 * size).all()
-    found, expected = (vector.gradients([*problem, *s], norm, grad, True) for s in (quick, slow))
+    block = vector.block_of(norm, outputs)
+    found, expected = (vector.gradients([*problem, *s], block, grad, True) for s in (quick, slow))
     assert all(gradient.isfinite().all() for gradient in found)
-    torch.testing.assert_close(found[:2], expected[:2], atol=1e-3, rtol=1e-3)
+    found, expected = ((by_targets, by_rest[0]) for by_targets, by_rest in (found, expected))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
     is_quick = (quick.summary[:, 3] == 0) & (slow.summary[:, 3] > 0)
     if (targets, mandatory, norm) == ("normal", "nearly all", 2):
         assert is_quick.double().mean() > 0.7

@@ -14,6 +14,7 @@ from ..._runtime import arrays, cuda, lanes
 from ..._runtime.arrays import Array, as_array, as_tensor, empty, library_of
 from ..._runtime.kernels import launch
 from ..._solvers import uncrossed, vector
+from ..._solvers.vector_gradient import gradients
 from .classes import SLOTS, classify
 from .plan import Plan
 from .reals import DEVIATION, FIELDS, Targets, pose, pull_posed, regress
@@ -135,9 +136,10 @@ def _vector_moves(plan: Plan, outputs: int) -> Targets:
 def _pull_vectors(
     plan: Plan, found: Found, known: Sequence[ndarray], grad: Tensor, pulled: tuple[ndarray, ...]
 ) -> None:
-    targets, problem, *state = map(torch.from_numpy, known)
-    gradient = vector.gradients([targets, *problem, *state], plan.norm, grad.double(), False)[1:]
-    inputs = found.distances, known[1], torch.stack(gradient).numpy(), plan.rule
+    (targets, problem, *state), block = known, vector.block_of(plan.norm, grad.shape[1])
+    given = np.ascontiguousarray(as_array(grad), np.float64)
+    gradient = gradients([targets, *problem, *state], block, given, False)[1]
+    inputs = found.distances, problem, gradient, plan.rule
     launch_on_groups(pull_posed, *inputs, _vector_moves(plan, grad.shape[1]), *pulled)
 
 
