@@ -1,9 +1,6 @@
 """What is read from a neighbourhood of real targets. Results are (Q, ...) and float64."""
 
-import math
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _solvers as solvers
@@ -11,10 +8,12 @@ from .._inputs.options import Number, Options
 from .._solvers import losses
 from .._solvers.adversary import largest_mean
 from .._solvers.problem import Problem
+from .._solvers.vector import block_of
 from . import formulas
+from .atoms import atoms_of
 from .neighbourhood import Neighbourhood
 from .radii import radii_of
-from .solution import NEGLIGIBLE_SPLIT, Solution, packed
+from .solution import Solution
 
 
 def estimate(neighbourhood: Neighbourhood) -> Tensor:
@@ -89,29 +88,7 @@ def _largest_means(values: Tensor, lo: Tensor, hi: Tensor) -> Tensor:
 def _atoms(
     problem: Problem, weights: Tensor, leans: Tensor, options: Options
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Split each row into atoms on the edge of its ball whose mean displacement is its lean."""
-    queries = torch.arange(len(weights), device=weights.device)[:, None]
-    leans = leans.view(*weights.shape, -1)
-    # A target that cannot move needs no split.
-    leans = leans.where(problem.radii[..., None] > 0, 1)
-    round_ball = leans.shape[2] > 1 and options.norm != math.inf
-    if round_ball:
-        lengths = torch.linalg.vector_norm(leans, dim=2, keepdim=True)
-        axes = (leans / lengths).where(lengths > 0, leans.shape[2] ** -0.5)
-        leans = lengths.clamp_max(1)
-    # One uniform draw sends a coordinate up when it falls below the coordinate's chance. The
-    # outcomes, one between each two chances, have the right mean.
-    chances = (1 + leans) / 2
-    chances = chances.round().where(chances * (1 - chances) < NEGLIGIBLE_SPLIT, chances)
-    edges = F.pad(F.pad(chances.sort(2).values, (0, 1), value=1.0), (1, 0))
-    parts = edges.diff(dim=2)
-    atoms, weights = packed((weights[..., None] * parts * (parts > NEGLIGIBLE_SPLIT)).flatten(1))
-    slots = atoms // parts.shape[2]
-    up = chances[queries, slots] >= edges[..., 1:].flatten(1).gather(1, atoms)[..., None]
-    if round_ball:
-        moves = problem.radii[queries, slots, None] * axes[queries, slots]
-        targets = problem.targets[queries, slots] + moves.where(up, -moves)
-    else:
-        bottom, top = (end[queries, slots].view_as(up) for end in losses.ends(problem, options))
-        targets = top.where(up, bottom)
-    return slots, weights / weights.sum(1, keepdim=True), targets
+    shape = *weights.shape, problem.targets.shape[2:].numel()
+    targets, leans = (field.reshape(shape).contiguous() for field in (problem.targets, leans))
+    radii, block = problem.radii.contiguous(), block_of(options.norm, shape[2])
+    return atoms_of(targets, radii, weights.contiguous(), leans, block, options.bounds)

@@ -7,9 +7,6 @@ from torch import Tensor
 
 from .._inputs.request import Support
 
-# A row is split only where the smaller part would have more than this share of it.
-NEGLIGIBLE_SPLIT = 1e-11
-
 
 class Solution(NamedTuple):
     """An estimate and its reasons.

@@ -125,9 +125,8 @@ def test_common_options_need_no_tensors(options):
     with mock.patch.object(entry, "_general", side_effect=AssertionError):
         head(queries).sum().backward()
         (head.predict_set if count else head.predict_interval)(queries), head.novelty(queries)
-        if "out_features" not in options:
-            with torch.no_grad():
-                assert torch.equal(head.solve(queries).gamma, head.solve(queries[None]).gamma[0])
+        with torch.no_grad():
+            assert torch.equal(head.solve(queries).gamma, head.solve(queries[None]).gamma[0])
     assert queries.grad.isfinite().all() and all(p.grad != 0 for p in head.parameters())
 
 
@@ -152,8 +151,9 @@ def test_the_kernels_give_the_solution_of_the_tensors(seed):
         expected = head.solve(queries, **hidden)
     found = head.solve(queries, **hidden)
     for name in ("estimate", "risk", "gamma", "rho", "lower", "upper"):
+        slack = 1e-6 if "out_features" in options and name == "estimate" else 1e-9
         torch.testing.assert_close(
-            getattr(found, name), getattr(expected, name), atol=1e-9, rtol=1e-9
+            getattr(found, name), getattr(expected, name), atol=slack, rtol=slack
         )
     assert torch.equal(found.ids, head.bank.ids[found.indices])
     assert found.weights[..., -1].any() and (found.weights.sign().diff() <= 0).all()
@@ -162,7 +162,12 @@ def test_the_kernels_give_the_solution_of_the_tensors(seed):
         for power in (1, 2):
             moments = [(s.weights * s.worst_targets**power).sum(-1) for s in (found, expected)]
             torch.testing.assert_close(*moments, atol=1e-8, rtol=1e-8)
-    elif "quantile" in options:
+    elif "out_features" in options:
+        errors = found.worst_targets - found.estimate[..., None, :]
+        risk = (found.weights * errors.square().sum(-1)).sum(-1)
+        mean = (found.weights[..., None] * errors).sum(-2)
+        torch.testing.assert_close((risk, mean), (found.risk, 0 * mean), atol=1e-4, rtol=1e-6)
+    else:
         levels = torch.tensor(options["quantile"], dtype=torch.float64)[..., None]
         errors = found.worst_targets - found.estimate[..., None]
         losses = torch.maximum(levels * errors, (levels - 1) * errors)
@@ -181,6 +186,7 @@ def test_the_kernels_give_the_solution_of_the_tensors(seed):
     [
         (torch.arange(60.0).sin(), {}),
         (torch.arange(60.0).sin()[:, None], {}),
+        (torch.arange(120.0).sin().view(60, 2), {}),
         (torch.arange(60) % 7, {}),
         (torch.arange(60.0).sin(), {"quantile": [0.5]}),
         (torch.arange(60.0).sin()[:, None], {"quantile": [0.8, 0.3]}),

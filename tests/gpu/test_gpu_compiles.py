@@ -14,10 +14,12 @@ import torch
 from cases import Case
 
 from drcme_torch import drcme, solve
+from drcme_torch._engine import atoms
 from drcme_torch._engine.fused import answer
 from drcme_torch._runtime import cuda as runtime
 from drcme_torch._runtime import cuda_entry, kernels, lanes
 from drcme_torch._solvers import adversary
+from drcme_torch._solvers.vector_gradient import _differentiate_each
 
 
 @pytest.mark.skipif(not runtime.has_cuda_extra(), reason="needs the cuda extra")
@@ -32,23 +34,24 @@ def test_every_numba_kernel_compiles_and_takes_the_words_that_it_is_given(monkey
         launches[kernel] = cuda_entry.layouts_of(tensors), scratch is not None
         kernels.launch(kernel, count, *arguments, scratch=scratch, **options)
 
-    for module in (adversary, lanes, answer):
+    for module in (adversary, lanes, answer, atoms):
         monkeypatch.setattr(module, "launch", record)
     monkeypatch.setattr(lanes, "has_lanes", lambda tensor: False)
     for case in map(Case, ("scalar", "box")):
         case.queries.requires_grad_()
-        solve(*case.data, norm=math.inf).risk.sum().backward()
+        solution = solve(*case.data, norm=math.inf)
+        (solution.risk.sum() + solution.estimate.sum()).backward()
     for name in ("scalar", "classes"):
         case = Case(name, dtype=torch.float32)
         drcme(*case.data, **case.options)
-    assert len(launches) == 7
+    assert len(launches) == 9
     for kernel, (layouts, has_scratch) in launches.items():
         entry = cuda_entry.entry_of(kernel, has_scratch)
         signature = cuda_entry.signature_of(cuda_entry.kinds_of(layouts))
         ptx, _ = cuda.compile_ptx(entry, types.void(*signature), cc=(8, 0))
         taken = re.findall(r"\.param \.\w(\d+)", re.search(r"\.entry .*?\)", ptx, re.S)[0])
         assert len(taken) == 3 + len(cuda_entry.words_of(layouts)[0]) and set(taken) <= {"8", "64"}
-        assert "shfl.sync" in ptx
+        assert "shfl.sync" in ptx or kernel in (atoms._list_each, _differentiate_each)
 
 
 @pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")

@@ -67,18 +67,19 @@ def estimate(
 
 
 def solve(queries: Tensor, support: Support, options: Options, general: General) -> Solution | None:
-    """As `estimate`, for classes or scalars, on the CPU and with no gradient."""
+    """As `estimate`, on the CPU and with no gradient."""
     plan, most = _planned(queries, support, options)
     if plan is None or plan.rho is not None or (queries.requires_grad and torch.is_grad_enabled()):
         return None
     trail = support.targets.shape[1:]
-    if trail.numel() > 1 or not arrays.on_host(queries):
+    if not arrays.on_host(queries):
         return None
     dtype = working_dtype(queries, support.keys, support.targets)
     shapes = bool(options.level_shape), bool(trail)
+    for_a_row = VECTOR_COPIES * len(plan.moves) * trail.numel()
 
     def attempt(some: Tensor, rows: Support, wanted: int, radii: ndarray | None) -> Results | None:
-        numbers = some.shape[0] * (4 * wanted * len(plan.moves) + 2 * (plan.num_classes or 0))
+        numbers = some.shape[0] * (wanted * for_a_row + 2 * (plan.num_classes or 0))
         if wanted > min(most, MOST_ROWS) or not 0 < numbers <= MOST_NUMBERS:
             return None
         if (searched := found_for(some, rows, options, wanted, radii)) is None:

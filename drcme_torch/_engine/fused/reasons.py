@@ -1,5 +1,6 @@
 """The kernels for the rest of a `Solution`, on the CPU."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -8,16 +9,17 @@ from numpy import ndarray
 
 from ..._runtime.compiling import compiled, kernel
 from ..._runtime.kernels import launch
-from ..._runtime.lanes import group_at, in_lane, opened, scatter
-from ..._solvers import scalar
-from ..._solvers.adversary import admit
+from ..._runtime.lanes import gathered, group_at, in_lane, load, opened, scatter
+from ..._solvers import scalar, vector
+from ..._solvers.adversary import admit, load_values, load_weights
 from ..._solvers.classes import share
-from ..._solvers.scalar import BOTTOM, BY_BOTTOM, BY_TOP, HI, LO, LOSS, TOP
+from ..._solvers.scalar import BOTTOM, BY_BOTTOM, BY_LO, BY_TOP, HI, LO, LOSS, TOP
+from ..atoms import NEGLIGIBLE_SPLIT, atoms_of
 from ..rule import Rule
-from ..solution import NEGLIGIBLE_SPLIT, Solution
-from .answer import Found, answer, launch_on_groups
+from ..solution import Solution
+from .answer import Found, answer, launch_on_groups, posed
 from .plan import Plan
-from .reals import DISTANCE, RADIUS, Targets, load_group
+from .reals import DISTANCE, RADIUS, SPARE, TARGET, Targets, load_group
 from .weights import ANSWERED, edges_in, scale, weigh
 
 RISK, GAMMA, RHO = range(3)  # A query's numbers.
@@ -28,6 +30,8 @@ def explained(
     plan: Plan, found: Found, dtype: torch.dtype, has_levels: bool, has_columns: bool
 ) -> tuple[Solution, ndarray]:
     """With indices among the found targets, and the kernel's verdict on each query."""
+    if found.targets.ndim > 1:
+        return _of_vectors(plan, found, dtype)
     estimate, verdicts, _ = answer(plan, found, dtype)
     estimates, classes = estimate.numpy(), plan.num_classes
     (count, wanted), levels, kind = found.distances.shape, len(plan.moves), estimates.dtype
@@ -66,6 +70,78 @@ def explained(
     return Solution(*map(torch.from_numpy, columns)), verdicts
 
 
+def _of_vectors(plan: Plan, found: Found, dtype: torch.dtype) -> tuple[Solution, ndarray]:
+    count, outputs = len(found.distances), found.targets.shape[1]
+    verdicts, block = np.empty(count), vector.block_of(plan.norm, outputs)
+    targets, problem = posed(plan, found, verdicts)
+    estimates, states, leans, _ = vector.solved([targets, *problem], plan.norm)
+    problem[0, verdicts != ANSWERED] = 0  # So that such a query has one atom.
+    numbers, bounds = np.empty((3, count)), np.empty((2, count, outputs))
+    inputs = found.distances, targets, problem, estimates, block, plan.rule
+    launch_on_groups(_explain_vectors, *inputs, numbers, bounds, outputs=outputs)
+    places, weights, moved = atoms_of(targets, problem[0], states[0], leans, block)
+    atoms = np.arange(count)[:, None], places
+    with np.errstate(over="ignore"):
+        reals = estimates, *numbers, weights, moved, *bounds, found.distances[atoms]
+        columns = [field.astype(np.float32 if dtype is torch.float32 else float) for field in reals]
+    columns.insert(Solution._fields.index("indices"), found.places[atoms])
+    return Solution(*map(torch.from_numpy, columns)), verdicts
+
+
+@kernel
+def _explain_vectors(
+    start: int,
+    stop: int,
+    distances: ndarray,
+    targets: ndarray,
+    problem: ndarray,
+    estimates: ndarray,
+    block: int,
+    rule: Rule,
+    numbers: ndarray,
+    bounds: ndarray,
+    space: ndarray,
+) -> None:
+    rows = opened(space)
+    lo, hi, radii, losses, squares = rows[LO], rows[HI], rows[RADIUS], rows[LOSS], rows[SPARE]
+    for number in range(start, stop):
+        group = group_at(rows, number)
+        load(distances[group], distances.shape[1], rows[DISTANCE])
+        _note_edges(rows[DISTANCE], rule, numbers[:, group])
+        count = load_weights(problem[1, group], problem[2, group], lo, hi)
+        load_values(problem[0, group], hi, count, radii)
+        for i in range(count):
+            losses[i] = squares[i] = 0
+        for c in range(targets.shape[2]):
+            load_values(targets[group, :, c], hi, count, rows[TARGET])
+            estimate = gathered(rows, estimates[group, c])
+            for i in range(count):
+                target = rows[TARGET, i]
+                rows[BOTTOM, i], rows[TOP, i] = target - radii[i], target + radii[i]
+                squares[i] += (target - estimate) * (target - estimate)
+            _note_bounds(rows, count, bounds[:, group, c])
+            for i in range(count if (c + 1) % block == 0 else 0):
+                reach = math.sqrt(squares[i]) + radii[i]
+                losses[i], squares[i] = losses[i] + reach * reach, 0
+        scatter(admit(losses, lo, hi, count)[1], numbers[RISK, group])
+
+
+@compiled
+def _note_edges(distances: ndarray, rule: Rule, numbers: ndarray) -> None:
+    gamma, rho, _, _ = edges_in(distances, rule)
+    scatter(gamma, numbers[GAMMA])
+    scatter(rho, numbers[RHO])
+
+
+@compiled
+def _note_bounds(rows: ndarray, count: int, bounds: ndarray) -> None:
+    """The least and the greatest mean of a group's targets, from their ends."""
+    for i in range(count):
+        rows[BY_LO, i] = -rows[BOTTOM, i]
+    scatter(-admit(rows[BY_LO], rows[LO], rows[HI], count)[1], bounds[0])
+    scatter(admit(rows[TOP], rows[LO], rows[HI], count)[1], bounds[1])
+
+
 @compiled
 def _pad(atoms: ndarray, places: ndarray, size: int) -> None:
     """With copies of a query's first atom that weigh nothing."""
@@ -99,13 +175,8 @@ def _explain_scalars(
         count = load_group(rows, group, found, rule, moves)[0]
         minimum = scalar.minimum_of(rows, count, moves.level)
         scatter(scalar.find_worst_case(rows, count, moves.level, minimum), numbers[RISK, group])
-        gamma, rho, _, _ = edges_in(rows[DISTANCE], rule)
-        scatter(gamma, numbers[GAMMA, group])
-        scatter(rho, numbers[RHO, group])
-        for i in range(count):
-            rows[LOSS, i] = -rows[BOTTOM, i]
-        scatter(-admit(rows[LOSS], rows[LO], rows[HI], count)[1], bounds[0, group])
-        scatter(admit(rows[TOP], rows[LO], rows[HI], count)[1], bounds[1, group])
+        _note_edges(rows[DISTANCE], rule, numbers[:, group])
+        _note_bounds(rows, count, bounds[:, group])
         for lane in range(len(verdicts[group])):
             q = group.start + lane
             sizes[q] = _list_atoms(in_lane(rows, lane), indices[q, :count], atoms[:, q], places[q])
