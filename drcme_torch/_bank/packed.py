@@ -67,7 +67,7 @@ def pack(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Packed:
 def unpack(packed: Any, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The fields, and the tensors, which may be views of the bytes."""
     try:
-        data = packed.as_subclass(Tensor)
+        data = packed.as_subclass(Tensor).contiguous()
         if data.dtype != torch.uint8:
             raise TypeError(f"it was cast to {data.dtype}")
         size = int.from_bytes(data[:8].cpu().numpy().tobytes(), "little")

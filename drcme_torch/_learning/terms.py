@@ -86,21 +86,16 @@ def relative_errors(estimate: Tensor, targets: Tensor, options: Options) -> Tens
 
 def solver_errors(points: Tensor, targets: Tensor, tags: Tensor, options: Options) -> Tensor:
     """The error of the layer's own estimate from the peers, with its settings and back end."""
-    peers = tags[:, None] != tags
-    if options.num_classes is not None:
-        targets = targets if targets.ndim == 1 else targets.argmax(1)
-        scored = (peers & (targets[:, None] == targets)).any(1)
-    else:
-        scored = peers.any(1)
-    nothing = 0 * points.sum(1)
-    if not scored.any():
-        return nothing
-    k = None if options.k is None else peers[scored].sum(1).double().clamp_max(options.k)
+    peers, k = tags[:, None] != tags, options.k
+    if not peers[0].any():  # All rows have one tag.
+        return 0 * points.sum(1)
+    if k is not None and (counts := peers.sum(1)).min() < k:
+        k = counts.double().clamp_max(k)
+    if options.num_classes is not None and targets.ndim > 1:
+        targets = targets.argmax(1)
     options = replace(options, k=k, on_empty="nearest", training=True)
-    support = Support(points, targets, key_tags=tags, query_tags=tags[scored], checked=True)
-    estimate, truth = run(points[scored], support, options, Estimate()), targets[scored]
+    estimate = run(points, Support(points, targets, mask=peers), options, Estimate())
     if options.num_classes is None:
-        errors = relative_errors(estimate, truth, options)
-    else:
-        errors = 1 - smooth_choice(estimate).gather(1, truth[:, None])[:, 0]
-    return nothing.masked_scatter(scored, errors.to(nothing))
+        return relative_errors(estimate, targets, options).to(points)
+    errors = 1 - smooth_choice(estimate).gather(1, targets[:, None])[:, 0]
+    return (errors * (peers & (targets[:, None] == targets)).any(1)).to(points)

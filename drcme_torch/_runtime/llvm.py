@@ -11,7 +11,8 @@ from numba.extending import intrinsic
 
 
 def arrays_of(context: Any, builder: Any, signature: Any, arguments: Any, count: int) -> list[Any]:
-    """The first `count` arguments of an intrinsic, which are arrays."""
+    """The first `count` arguments of an intrinsic, which are contiguous arrays."""
+    assert all(kind.layout == "C" for kind in signature.args[:count]), "it would read other numbers"
     pairs = zip(signature.args[:count], arguments, strict=False)
     return [context.make_array(kind)(context, builder, value) for kind, value in pairs]
 
