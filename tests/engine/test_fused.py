@@ -263,6 +263,36 @@ def with_gradients(call, tensors):
     return output, *torch.autograd.grad((weights * output).sum(), tensors)
 
 
+@pytest.mark.parametrize("kind", KINDS[::3], ids=str)
+@pytest.mark.parametrize("rule", RULES[:3], ids=str)
+@pytest.mark.parametrize("count", [9, 300])
+def test_the_usual_call_gives_the_keys_their_gradient(kind, rule, count):
+    (keys, targets), queries = data_for(kind, 400, 14), torch.randn(count, 14)
+    call = partial(drcme_torch.drcme, targets=targets, **kind, **rule)
+
+    def results():
+        alone = with_gradient(lambda keys: call(queries, keys), keys)
+        return with_gradients(call, [queries, keys]), alone
+
+    with on_tensors():
+        expected = results()
+    with mock.patch.object(entry, "_general", wraps=entry._general) as general:
+        torch.testing.assert_close(results(), expected, atol=1e-4, rtol=1e-4)
+    assert sum(len(each.args[0]) for each in general.call_args_list) < 5
+    learnt = torch.nn.Parameter(keys)
+    drcme_torch.solve(queries, learnt, targets, **kind, **rule).gamma.sum().backward()
+    assert learnt.grad.any()
+
+
+def test_rho_learns_from_rows_made_in_inference_mode():
+    with torch.inference_mode():
+        (keys, targets), queries = data_for({}, 200, 4), torch.randn(9, 4)
+    head = DRCMELayer(4, learn=["rho"])
+    totals = head(queries, keys, targets).sum(), head(queries.clone(), keys.clone(), targets).sum()
+    found, expected = (torch.autograd.grad(total, head.log_rho_spacing)[0] for total in totals)
+    assert found == expected != 0
+
+
 INPUTS = ["float64", "ids", "groups", "mask", "weights", "balanced", "episodes", "callable"]
 
 

@@ -1,9 +1,9 @@
 """The usual call as a search and one kernel, in place of dozens of tensor operations.
 
 The usual call asks a bank, or one set of float32 rows or precomputed distances. It needs no
-gradient but the queries' and rho's. Its settings have a plan, and any mask or tags leave every
-query the same k. Anything else takes the general path's checks and search, which also report bad
-input.
+gradient but those of the queries, rho and, on the CPU, the keys. Its settings have a plan, and any
+mask or tags leave every query the same k. Anything else takes the general path's checks and search,
+which also report bad input.
 """
 
 import math
@@ -26,7 +26,7 @@ from ..widening import GROWTH
 from .answer import MOST_ROWS, Found, can_answer
 from .plan import Plan, plan_of, shared_plan
 from .reasons import explained
-from .usual import answered, found_for
+from .usual import answered, found_for, needs_gradient
 from .weights import ANSWERED, UNUSUAL
 
 # Larger calls are chunked by the general path, whose cost for each call no longer matters.
@@ -69,7 +69,7 @@ def estimate(
 def solve(queries: Tensor, support: Support, options: Options, general: General) -> Solution | None:
     """As `estimate`, on the CPU and with no gradient."""
     plan, most = _planned(queries, support, options)
-    if plan is None or plan.rho is not None or (queries.requires_grad and torch.is_grad_enabled()):
+    if plan is None or needs_gradient(plan, queries, support.keys):
         return None
     trail = support.targets.shape[1:]
     if not arrays.on_host(queries):
@@ -234,10 +234,11 @@ def _can_search(queries: Tensor, support: Support, options: Options) -> bool:
 def _has_usual_keys(queries: Tensor, support: Support) -> bool:
     keys = support.keys
     return (
-        type(keys) is Tensor
+        keys is not None
+        and type(keys) in (Tensor, torch.nn.Parameter)
         and (support.checked or _is_like_a_bank(keys, support.targets))
         and queries.shape[-1] == keys.shape[1]
-        and not keys.requires_grad
+        and (keys.is_cpu or not keys.requires_grad)
     )
 
 

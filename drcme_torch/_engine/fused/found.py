@@ -1,6 +1,6 @@
 """The fused kernels for a request that took the general path's checks and search.
 
-That serves what the usual call does not, such as episodes, any distance, and gradients to the keys.
+That serves what the usual call does not, such as episodes, and any distance with a gradient.
 """
 
 from functools import partial

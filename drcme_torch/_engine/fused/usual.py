@@ -14,6 +14,7 @@ from ..._inputs.request import Support
 from ..._runtime import arrays
 from ..._runtime.arrays import Array, as_array, as_tensor, library_of
 from ..._runtime.compiling import kernel_with_nan
+from ..._runtime.elementwise import fixed
 from ..._runtime.first_order import refuse_second_derivative
 from ..._search import gpu, searched
 from ..._search.blocks import least_given
@@ -38,7 +39,7 @@ def found_for(
         queries = placed(queries, options)
     queries = widened(queries).contiguous()
     if keys is not None and distance in METRICS:
-        nearest = _nearest(as_array(queries), keys, support, options, wanted, radii)
+        nearest = _nearest(as_array(queries), fixed(keys), support, options, wanted, radii)
     else:
         nearest = least_given(queries, keys, wanted, options)
     if nearest is None or (may_be_large and nearest[0].max() > LARGEST):
@@ -63,7 +64,7 @@ def answered(
 ) -> tuple[Tensor, ndarray]:
     """The estimates, and the kernel's verdict on each."""
     (found, queries, slots), keys = searched, support.keys
-    wants_gradient = plan.rho is not None or (queries.requires_grad and torch.is_grad_enabled())
+    wants_gradient = needs_gradient(plan, queries, keys)
     if wants_gradient and plan.num_classes and not support.checked:
         found = found._replace(targets=_copy(found.targets))  # The backward pass reads them again.
     result, verdicts, slopes = answer(plan, found, dtype, wants_gradient)
@@ -74,6 +75,11 @@ def answered(
         state = result, points, options.distance, slots, slopes
         result = _Answered.apply(queries, keys, plan.rho, state)
     return result, received(verdicts, found.distances)
+
+
+def needs_gradient(plan: Plan, queries: Tensor, keys: Tensor | None) -> bool:
+    asks = queries.requires_grad or (keys is not None and keys.requires_grad)
+    return plan.rho is not None or (asks and torch.is_grad_enabled())
 
 
 def _weights(support: Support, options: Options, targets: Array, rows: Array) -> Array | None:
@@ -135,11 +141,11 @@ def _copy(array: Array) -> Array:
 
 
 class _Answered(torch.autograd.Function):
-    """An estimate as a function of its queries and rho. No write to the bank changes it."""
+    """An estimate as a function of its queries, keys and rho. No write to the bank changes it."""
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor | None, rho: Any, state: Any) -> Tensor:
-        ctx.save_for_backward(keys)
+        ctx.save_for_backward(keys if any(ctx.needs_input_grad[:2]) else None)
         result, *ctx.state = state
         return result
 
@@ -150,20 +156,24 @@ class _Answered(torch.autograd.Function):
         by_distances, by_rho = slopes.times(grad)
         if by_rho is not None:
             by_rho = as_tensor(by_rho).sum().to(slopes.plan.rho).view_as(slopes.plan.rho)
-        found, by_queries = (slopes.found.distances, slots, by_distances), None
-        if ctx.needs_input_grad[0]:
-            by_queries = _pulled(points, keys, distance, found)
-        return by_queries, None, by_rho, None
+        if not any(ctx.needs_input_grad[:2]):
+            return None, None, by_rho, None
+        found = slopes.found.distances, slots, by_distances
+        return *_pulled(points, keys, distance, found, ctx.needs_input_grad[1]), by_rho, None
 
 
 def _pulled(
-    points: Array, keys: Tensor | None, distance: str, found: tuple[Array, Array, Array]
-) -> Tensor:
-    """The gradient in the queries, from their rows' distances, keys and gradients."""
+    points: Array,
+    keys: Tensor | None,
+    distance: str,
+    found: tuple[Array, Array, Array],
+    to_keys: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients in the queries and the keys, from the rows' distances, keys and gradients."""
     if keys is None:
         gradient = np.zeros(points.shape, points.dtype)
         np.put_along_axis(gradient, *found[1:], 1)
-        return torch.from_numpy(gradient)
+        return torch.from_numpy(gradient), None
     if type(points) is not ndarray:
-        return gpu.kernels().pulled(points, keys, distance, *found)
-    return pulled(points, keys.numpy(), METRICS.index(distance), *found, False)[0]
+        return gpu.kernels().pulled(points, keys, distance, *found), None
+    return pulled(points, as_array(keys), METRICS.index(distance), *found, to_keys)
