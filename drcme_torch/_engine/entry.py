@@ -23,6 +23,11 @@ def run(queries: Tensor, support: Support, options: Options, read: Readout) -> A
             "tracing, and ONNX export through it, would record the neighbours of the "
             "example and reuse them for every input: use torch.export.export"
         )
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "torch.func transforms, such as grad and vmap, cannot see into the search: pass the "
+            "whole batch, and differentiate with backward() or torch.autograd.grad"
+        )
     if not support.sharded:
         usual = read.usual(queries, support, options, lambda q, s: _general(q, s, options, read))
         if usual is not None:
