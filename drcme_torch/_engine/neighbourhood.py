@@ -12,13 +12,11 @@ from .._runtime.elementwise import fixed
 from .._search import FAR, METRICS, Neighbours
 from .balance import class_totals
 from .membership import Edges, soft_membership, soft_weight
-from .rule import rows_to_find
+from .rule import TRAINING_TAIL, own_smoothing, rows_to_find, soft_reach
 
 # With no mandatory row, soft lower weights vanish faster than the tails of rows out of reach.
 # Holding their sum at this share of the upper weights' lets smoothing tend to the exact estimator.
 MANDATORY_FLOOR = 1e-8
-# The share of the mandatory weight that the layer's own smoothing may drop.
-TRAINING_TAIL = 1e-3
 
 
 def checked_size(name: str, values: Tensor) -> Tensor:
@@ -76,8 +74,7 @@ class Neighbourhood(Edges):
         """The width of soft membership, or None where membership is exact."""
         given = self.options.smoothing
         if given is None:
-            # At the gap between rows, the least error is at about the same rho as without it.
-            return self.spacing / self.k if self._smooths_itself else None
+            return own_smoothing(self.spacing, self.rule) if self.options.smooths_itself else None
         return self.per_query(given) if isinstance(given, Tensor) or given else None
 
     @cached_property
@@ -89,7 +86,7 @@ class Neighbourhood(Edges):
             needed = self.reach.where(self.flat, self.edge.detach()) if self.decay else self.reach
         if self.options.gamma is not None:
             needed = needed.maximum(self.with_ties(self.nearest))
-        if self._smooths_itself or self.options.rho_unit == "rho_spacing":
+        if self.options.smooths_itself or self.options.rho_unit == "rho_spacing":
             return needed.maximum(self.outer_edge)
         return needed
 
@@ -151,11 +148,6 @@ class Neighbourhood(Edges):
             f"{distance - gamma:.15g}, give k instead of gamma, or pass on_empty='nearest'"
         )
 
-    @property
-    def _smooths_itself(self) -> bool:
-        """Weights that fall with distance have a gradient without smoothing."""
-        return self.options.training and self.options.smoothing is None and not self.decay
-
     @cached_property
     def _soft_reach(self) -> Tensor:
         """The rows beyond this distance together weigh a negligible share of the mandatory rows."""
@@ -172,9 +164,8 @@ class Neighbourhood(Edges):
             total = weights.of_queries(weights.values.sum(1, keepdim=True))
         if self.row_weights is not None:
             mandatory = mandatory * self.row_weights[:, :1]
-        tail = TRAINING_TAIL if self._smooths_itself else torch.finfo(self.request.dtype).eps
-        widths = torch.log(total / (tail * mandatory)) / (self.decay or 1)
-        return self.reach + smoothing * widths.detach()
+        tail = TRAINING_TAIL if self.options.smooths_itself else torch.finfo(self.request.dtype).eps
+        return soft_reach(self.reach, smoothing, total, tail * mandatory, self.rule).detach()
 
     def _weighted(self, membership: Tensor) -> Tensor:
         return membership if self.row_weights is None else membership * self.row_weights

@@ -13,12 +13,25 @@ from torch import Tensor
 
 from .._inputs.options import RHO_UNITS, Number, Options
 from .._runtime.compiling import inlined_formula
-from .._runtime.elementwise import Value, at_least, fixed, indicator, minimum, power, relu, where
+from .._runtime.elementwise import (
+    Value,
+    at_least,
+    fixed,
+    indicator,
+    log,
+    minimum,
+    power,
+    relu,
+    where,
+)
 
 # Distances that differ by float64 rounding alone are tied.
 TIE = 2.0**-48
 FLAT_RHO_SPACING = 0.25  # The default at decay 0.
 MANDATORY_SHARE = 0.2  # Under that default, of the rows in reach.
+# The share of the mandatory weight that the layer's own smoothing may drop.
+TRAINING_TAIL = 1e-3
+SOFT_ROWS = 32  # About so many more rows then bear on an answer.
 DISTANCE, RATIO, SPACING = range(len(RHO_UNITS))
 
 
@@ -34,6 +47,7 @@ class Rule(NamedTuple):
     slack: float  # The rounding in the distances that does not grow with their size.
     is_guarded: bool  # Rho has its default at decay 0, which gives way where the data ask for it.
     gamma: float = -1.0  # For the kernels, where it is given.
+    smoothed_rows: int = 0  # For them, where the layer smooths by itself: all that a query may use.
 
 
 def rule_of(options: Options, usable: int | Tensor, dtype: torch.dtype) -> Rule:
@@ -200,6 +214,18 @@ def soft_depths(distance: Value, gamma: Value, rho: Value, smoothing: Value) -> 
     """How many smoothing widths a row lies inside gamma - rho, and inside gamma + rho."""
     inside, margin = (gamma - distance) / smoothing, rho / smoothing
     return inside - margin, inside + margin
+
+
+@inlined_formula
+def own_smoothing(spacing: Value, rule: Rule) -> Value:
+    """The gap between rows, at which the least error is at about the same rho as without it."""
+    return spacing / rule.k
+
+
+@inlined_formula
+def soft_reach(reach: Value, smoothing: Value, total: Value, dropped: Value, rule: Rule) -> Value:
+    """Beyond it, rows of this total weight together keep less than the `dropped` weight."""
+    return reach + smoothing * log(total / dropped) / (rule.decay or 1.0)
 
 
 @register_jitable

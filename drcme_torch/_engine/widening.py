@@ -11,7 +11,7 @@ from .._inputs.request import Request
 from .._search import Neighbours, numbers_per_row
 from .neighbourhood import Neighbourhood
 from .recompute import recomputed
-from .rule import rows_to_find
+from .rule import SOFT_ROWS, rows_to_find
 
 # Queries are taken in chunks whose local problems hold about this many numbers.
 CHUNK_NUMBERS = 2**19
@@ -28,8 +28,7 @@ def first_guess(request: Request) -> int:
     options, wanted = request.options, rows_to_find(request.options, request.usable)
     if isinstance(options.smoothing, Tensor) or options.smoothing:
         return (1 + GROWTH) * wanted
-    smooths = options.training and options.smoothing is None and not options.power
-    return wanted + 32 if smooths else wanted
+    return wanted + SOFT_ROWS * options.smooths_itself
 
 
 def widen(

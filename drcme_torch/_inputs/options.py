@@ -109,6 +109,11 @@ class Options:
         """A copy with these options replaced."""
         return replace(self, **changes) if changes else self
 
+    @property
+    def smooths_itself(self) -> bool:
+        """Weights that fall with distance have a gradient without smoothing."""
+        return self.training and self.smoothing is None and not self.power
+
     def exact(self) -> Options:
         """A copy with no smoothing."""
         if self.smoothing is None and not self.training:

@@ -55,6 +55,14 @@ def log_of_sum(log_a: Tensor, b: Tensor) -> Tensor:
     return torch.logaddexp(log_a, b.log())
 
 
+def log(a: Tensor) -> Tensor:
+    return a.log()
+
+
+def sigmoid(a: Tensor) -> Tensor:
+    return a.sigmoid()
+
+
 def indicator(condition: Tensor) -> Tensor:
     return condition.double()
 
@@ -72,6 +80,16 @@ def _indicator(condition) -> Any:  # type: ignore[no-untyped-def]
 @overload(log_of_sum)
 def _log_of_sum(log_a, b) -> Any:  # type: ignore[no-untyped-def]
     return lambda log_a, b: math.log(math.exp(log_a) + b) if b else log_a
+
+
+@overload(log)
+def _log(a) -> Any:  # type: ignore[no-untyped-def]
+    return lambda a: math.log(a)
+
+
+@overload(sigmoid)
+def _sigmoid(a) -> Any:  # type: ignore[no-untyped-def]
+    return lambda a: 1 / (1 + math.exp(-a))
 
 
 @overload(fixed)

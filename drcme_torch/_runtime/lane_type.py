@@ -110,4 +110,5 @@ _define(min, LANES, LANES, 2, _extreme("<"))
 _define(max, LANES, LANES, 2, _extreme(">"))
 _define(operator.pow, LANES, LANES, 2, _routine("pow"))
 _define(abs, LANES, LANES, 1, _routine("fabs"))
-_define(math.sqrt, LANES, LANES, 1, _routine("sqrt"))
+for _name in ("sqrt", "exp", "log"):
+    _define(getattr(math, _name), LANES, LANES, 1, _routine(_name))

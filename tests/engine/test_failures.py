@@ -23,3 +23,10 @@ def test_a_vector_solve_that_does_not_converge_raises(monkeypatch):
     monkeypatch.setattr(vector, "MAX_STEPS", 1)
     with pytest.raises(RuntimeError, match="did not converge"):
         drcme(*Case("ball").data, k=6, rho=0.3)
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap])
+def test_a_transform_is_named(transform):
+    keys = torch.randn(50, 3)
+    with pytest.raises(RuntimeError, match="torch.func transforms"):
+        transform(lambda queries: drcme(queries, keys, keys[:, 0]).sum())(keys[:4])

@@ -64,15 +64,19 @@ def layer_for(options, rows):
     return head
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_the_kernels_give_the_answers_and_gradients_of_the_tensors(seed):
+@pytest.mark.parametrize(
+    ("seed", "smoothed"),
+    [*((seed, False) for seed in SEEDS), *((seed, True) for seed in SEEDS[::3])],
+)
+def test_the_kernels_give_the_answers_and_gradients_of_the_tensors(seed, smoothed):
     options, rows, queries = drawn(seed)
+    options |= {"decay": 0} if smoothed else {}
     leaves = [queries.requires_grad_()]
     for unit in {"rho", "rho_ratio", "rho_spacing"} & options.keys():
         if options[unit] and seed % 3:
             options[unit] = torch.nn.Parameter(torch.tensor(options[unit], dtype=torch.float64))
             leaves.append(options[unit])
-    head = layer_for(options, rows)
+    head = layer_for(options, rows).train(smoothed)
 
     def results(*given):
         output = head(queries, *given[:2], weights=given[2] if given else None)
@@ -128,6 +132,18 @@ def test_common_options_need_no_tensors(options):
         with torch.no_grad():
             assert torch.equal(head.solve(queries).gamma, head.solve(queries[None]).gamma[0])
     assert queries.grad.isfinite().all() and all(p.grad != 0 for p in head.parameters())
+
+
+@pytest.mark.parametrize("kind", KINDS[:-1], ids=str)
+@pytest.mark.parametrize("rule", [{"k": 10}, {"k": 8, "rho_ratio": 0.03}], ids=str)
+def test_the_layers_own_smoothing_needs_no_tensors(kind, rule):
+    keys, queries = torch.randn(800, 5), torch.randn(9, 5, requires_grad=True)
+    count, shape = kind.get("num_classes"), (800, kind.get("out_features", 1))
+    targets = torch.randint(count, (800,)) if count else torch.rand(shape).squeeze(1)
+    head = layer_for(kind | rule, (keys, targets, None)).train()
+    with mock.patch.object(entry, "_general", side_effect=AssertionError):
+        head(queries).cos().sum().backward()
+    assert queries.grad.any(1).all()
 
 
 @pytest.mark.parametrize("options", [{"target_radius": 3.0}, {}, {"theta": 1.0}], ids=str)

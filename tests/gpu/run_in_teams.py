@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from drcme_torch import drcme, solve
+from drcme_torch import DRCMELayer, drcme, solve
 from drcme_torch._engine.fused import answer
 from drcme_torch._runtime import lanes, teams
 from drcme_torch._solvers import adversary
@@ -107,6 +107,8 @@ def answers():
         partial(drcme, targets=labels, num_classes=30, k=5),
         partial(drcme, targets=labels, num_classes=30, decay=2, rho_spacing=rho),
         partial(drcme, targets=labels % 3, num_classes=3, weights=weights),
+        partial(DRCMELayer(3, k=6), targets=numbers),
+        partial(DRCMELayer(3, k=6, num_classes=30), targets=labels),
         lambda *points: sum(solve(*points, numbers)[:2]),
     ):
         output = call(queries, keys)

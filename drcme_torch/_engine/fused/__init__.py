@@ -67,12 +67,12 @@ def estimate(
 
 
 def solve(queries: Tensor, support: Support, options: Options, general: General) -> Solution | None:
-    """As `estimate`, on the CPU and with no gradient."""
+    """As `estimate`, on the CPU, with no gradient and no smoothing."""
     plan, most = _planned(queries, support, options)
     if plan is None or needs_gradient(plan, queries, support.keys):
         return None
     trail = support.targets.shape[1:]
-    if not arrays.on_host(queries):
+    if plan.rule.smoothed_rows or not arrays.on_host(queries):
         return None
     dtype = working_dtype(queries, support.keys, support.targets)
     shapes = bool(options.level_shape), bool(trail)
@@ -197,6 +197,7 @@ def _is_usual(queries: Tensor, support: Support, options: Options) -> bool:
         and not targets.requires_grad
         and (support.weights is None or _weighs_every_row(support, support.weights))
         and not (options.balanced and (support.totals is None or support.hides_rows))
+        and ((support.weights is None and not options.balanced) or not options.smooths_itself)
         and _can_search(queries, support, options)
     )
 

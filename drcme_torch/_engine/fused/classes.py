@@ -122,7 +122,7 @@ def classify(
         least, winner = best * (1 - 2 * LEAD), -1
         if used and second >= least:
             near, winner = distances[q, :count], 0
-            if leads() and (rule.decay or len(weights)):
+            if leads() and (rule.decay or rule.smoothed_rows or len(weights)):
                 winner = _lowest_twin(near, shares[:used], least, integers)
             elif leads():
                 winner = _tie_winner(near, shares[:used], least, rows)
@@ -165,6 +165,6 @@ def classify(
         for i in own(count):
             by_concentration = 2 * by_guess * guess * (hi[i] / squares - 1 / total)
             rows[BY_LO, i] = by_mandatory[slots[i]]
-            rows[BY_HI, i] = all_others - by_others[slots[i]] + by_concentration
-        by_gamma, by_rho = pull_weights(distances[q], rule, count, rows, slopes[q])
-        by_log_rho[q] = pull_edges(distances[q], rule, (by_gamma, by_rho, 0.0), slopes[q])
+            rows[BY_HI, i] = all_others - by_others[slots[i]] + by_concentration * (rule.decay > 0)
+        by_edges = pull_weights(distances[q], rule, count, rows, slopes[q])
+        by_log_rho[q] = pull_edges(distances[q], rule, by_edges, slopes[q])

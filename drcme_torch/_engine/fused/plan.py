@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._inputs.options import NUMBERS, Options
 from ..._solvers.scalar import SQUARED
 from ..radii import default_deviations
-from ..rule import SPACING, Rule, k_of, rows_to_find, rule_of
+from ..rule import SOFT_ROWS, SPACING, Rule, k_of, rows_to_find, rule_of
 from .reals import COST, DEVIATION, SPREAD, Targets
 
 LARGEST_SETTING = 1e15  # Below it no radius can overflow.
@@ -51,30 +51,30 @@ def shared_plan(options: Options, least: int, most: int, dtype: torch.dtype) -> 
     """One that serves every query, if each may use from `least` to `most` rows."""
     if not least or (plan := plan_of(options, least, dtype)) is None:
         return None
-    is_shared = least == most or (plan.wanted < least and k_of(options, most) == plan.rule.k)
-    return plan if is_shared else None
+    has_one_rule = k_of(options, most) == plan.rule.k and not plan.rule.smoothed_rows
+    return plan if least == most or (plan.wanted < least and has_one_rule) else None
 
 
 def _new_plan(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:
-    k, outer_rank, stretch, rho, unit, decay, slack, is_guarded, _ = rule_of(options, rows, dtype)
+    k, outer_rank, stretch, rho, unit, decay, slack, is_guarded = rule_of(options, rows, dtype)[:8]
     gamma = -1.0 if options.gamma is None else float(options.gamma)
     radius, theta = options.target_radius, 1.0 if options.theta is None else float(options.theta)
     is_usual = (
         options.backend == "closed_form"
         and options.loss_fn is None
         and not options.smoothing
-        and (decay or options.smoothing is not None or not options.training)
+        and not (options.smooths_itself and gamma >= 0)
         and (not decay or unit != SPACING or rho <= 1)  # Or many queries have no mandatory row.
         and k == int(k) <= rows
         and max(radius or 0, gamma, rho, 1 / theta) < LARGEST_SETTING
     )
     if not is_usual:
         return None
-    wanted = min(rows_to_find(options, rows), rows)
+    wanted = min(rows_to_find(options, rows) + SOFT_ROWS * options.smooths_itself, rows)
     if decay and not rho:  # No spacing is needed.
         wanted = outer_rank = min(int(k) + 1, rows)
     plain = int(k), int(outer_rank), float(stretch), float(rho), unit, float(decay)
-    rule = Rule(*plain, slack, is_guarded, gamma)
+    rule = Rule(*plain, slack, is_guarded, gamma, rows * options.smooths_itself)
     moves = tuple(_moves(options, rule, theta, level) for level in options.levels or [SQUARED])
     return Plan(wanted, rule, moves, options.num_classes, options.norm)
 

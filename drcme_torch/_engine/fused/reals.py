@@ -87,8 +87,10 @@ def _scatter_of(
     if moves.measure == COST or not moves.size:
         return deviation, variance, least, most
     values = rows[BOTTOM:]  # They are free until the targets have their ends.
+    reach = max(edges_in(rows[DISTANCE], rule)[3], rows[DISTANCE, 0])  # Without any smoothing.
+    edge = outer if moves.measure == SPREAD else reach
     for i in own(count):
-        counts = rows[DISTANCE, i] <= outer if moves.measure == SPREAD else rows[HI, i] > 0
+        counts = rows[HI, i] > 0 if rule.decay else rows[DISTANCE, i] <= edge
         values[0, i] = where(counts, near[i], math.inf)
     below, above, typical, least, most = local_values(values, count)
     if moves.measure == SPREAD:
@@ -125,7 +127,7 @@ def _pull(rows: ndarray, rule: Rule, moves: Targets, count: int, is_answered: Va
     """From the gradient in lo, hi and the radii to the slopes. That in rho's logarithm."""
     distances, slopes = rows[DISTANCE], rows[SLOPE]
     gamma, rho, edge, _ = edges_in(distances, rule)
-    by_gamma, by_rho = pull_weights(distances, rule, count, rows, slopes)
+    by_gamma, by_rho, by_spacing = pull_weights(distances, rule, count, rows, slopes)
     by_size = by_budgets = by_outer_budgets = zero_like(gamma)
     for i in own(count):
         by_log_radius = rows[BY_RADIUS, i] * rows[RADIUS, i]
@@ -136,9 +138,8 @@ def _pull(rows: ndarray, rule: Rule, moves: Targets, count: int, is_answered: Va
             slopes[i] -= by_outer
             by_budgets, by_outer_budgets = by_budgets + by_budget, by_outer_budgets + by_outer
     by_size, by_budgets, by_outer_budgets = summed((by_size, by_budgets, by_outer_budgets))
-    by_spacing = zero_like(gamma)
     if moves.measure == SPREAD:
-        by_spacing = -by_size / max(spacing_in(distances, gamma, rule), 1e-300)
+        by_spacing -= by_size / max(spacing_in(distances, gamma, rule), 1e-300)
     gradient = by_gamma + by_outer_budgets, by_rho + by_budgets, by_spacing
     by_log_rho = pull_edges(distances, rule, gradient, slopes)
     by_log_rho += by_size if moves.is_default else 0.0

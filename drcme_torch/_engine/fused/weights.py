@@ -9,7 +9,7 @@ import math
 from numpy import ndarray
 
 from ..._runtime.compiling import compiled
-from ..._runtime.elementwise import Value, where
+from ..._runtime.elementwise import Value, sigmoid, where
 from ..._runtime.lanes import any_of, zero_like
 from ..._runtime.teams import leads, meet, own, summed
 from ..._search import FAR
@@ -17,12 +17,16 @@ from ..._solvers.scalar import BY_HI, BY_LO, HI, LO
 from ..rule import (
     RATIO,
     SPACING,
+    TRAINING_TAIL,
     Rule,
     edge_at,
     gamma_in,
     is_flat,
     outer_edge_in,
+    own_smoothing,
     rho_in,
+    soft_depths,
+    soft_reach,
     spacing_in,
     weights_of,
     with_ties,
@@ -31,6 +35,8 @@ from ..rule import (
 ANSWERED, UNUSUAL = 0.0, math.inf
 # Below this mandatory weight, the sums over the other classes would need more care.
 LEAST_WEIGHT = 1e-6
+# Above this, no number of rows that the kernels take can bring `MANDATORY_FLOOR` into play.
+LEAST_SOFT_WEIGHT = 1e-4
 
 
 @compiled
@@ -53,12 +59,44 @@ def weigh(
         count += any_of(hi[i] > 0)
     (count,) = summed((count,))
     needed, is_whole = edges[3], hi[len(distances) - 1] == 0
-    if rule.rho_unit == SPACING and not rule.decay:
+    is_usual = (nearest < FAR) & (nearest <= edges[3])
+    if rule.smoothed_rows:
+        count, needed, has_weight = _soften(distances, rule, lo, hi)
+        is_usual &= has_weight
+    if rule.smoothed_rows or (rule.rho_unit == SPACING and not rule.decay):
         needed = max(needed, outer_edge_in(distances, rule))
         is_whole = distances[len(distances) - 1] > needed
     verdict = where(is_whole | is_all, ANSWERED, needed * (1 + 1e-9) + 1e-100)
     flat = is_flat(nearest, edges[2]) & (rule.decay > 0)
-    return count, flat, where((nearest < FAR) & (nearest <= edges[3]), verdict, UNUSUAL)
+    return count, flat, where(is_usual, verdict, UNUSUAL)
+
+
+@compiled
+def _smoothing_in(distances: ndarray, rule: Rule) -> tuple[Value, Value]:
+    """Whether there is any, and its width, or else 1."""
+    smoothing = own_smoothing(spacing_in(distances, gamma_in(distances, rule), rule), rule)
+    return smoothing > 0, where(smoothing > 0, smoothing, 1.0)
+
+
+@compiled
+def _soften(distances: ndarray, rule: Rule, lo: ndarray, hi: ndarray) -> tuple[int, Value, Value]:
+    """Smooth lo and hi. The most rows in reach, that reach, and whether enough is mandatory."""
+    gamma, rho, _, reach = edges_in(distances, rule)
+    is_soft, smoothing = _smoothing_in(distances, rule)
+    mandatory = sigmoid(soft_depths(distances[0], gamma, rho, smoothing)[0])
+    has_weight, count = ~is_soft | (mandatory > LEAST_SOFT_WEIGHT), 0
+    dropped = TRAINING_TAIL * where(has_weight, mandatory, 1.0)
+    reach = where(is_soft, soft_reach(reach, smoothing, rule.smoothed_rows, dropped, rule), reach)
+    for i in own(len(distances)):
+        if any_of(distances[i] <= reach):
+            inner, outer = soft_depths(distances[i], gamma, rho, smoothing)
+            is_kept = is_soft & (distances[i] <= reach)
+            lo[i], hi[i] = (
+                where(is_kept, sigmoid(inner), lo[i]),
+                where(is_kept, sigmoid(outer), hi[i]),
+            )
+            count += 1
+    return summed((count,))[0], reach, has_weight
 
 
 @compiled
@@ -71,10 +109,10 @@ def scale(lo: ndarray, hi: ndarray, weights: ndarray, count: int) -> None:
 @compiled
 def pull_weights(
     distances: ndarray, rule: Rule, count: int, rows: ndarray, slopes: ndarray
-) -> tuple[Value, Value]:
-    """From the gradient in lo and hi to that in the distances, and those in gamma and rho."""
-    _, rho, edge, _ = edges_in(distances, rule)
-    by_gamma = by_rho = zero_like(rho)
+) -> tuple[Value, Value, Value]:
+    """From the gradient in lo and hi to the slopes. That in gamma, rho and the spacing."""
+    gamma, rho, edge, _ = edges_in(distances, rule)
+    by_gamma = by_rho = by_spacing = zero_like(rho)
     for i in own(len(slopes)):
         slopes[i] = 0
     for i in own(count if rule.decay else 0):
@@ -84,7 +122,17 @@ def pull_weights(
         slopes[i] = -(upper + lower)
         by_gamma += upper + lower
         by_rho += upper - lower
-    return summed((by_gamma, by_rho))
+    if rule.smoothed_rows:
+        smoothing = _smoothing_in(distances, rule)[1]
+        for i in own(count):  # A weight that is not soft is 0 or 1, and has no slope.
+            upper = rows[BY_HI, i] * rows[HI, i] * (1 - rows[HI, i]) / smoothing
+            lower = rows[BY_LO, i] * rows[LO, i] * (1 - rows[LO, i]) / smoothing
+            slopes[i] = -(upper + lower)
+            by_gamma += upper + lower
+            by_rho += upper - lower
+            by_spacing += slopes[i] * (gamma - distances[i]) + (lower - upper) * rho
+        by_spacing /= smoothing * rule.k
+    return summed((by_gamma, by_rho, by_spacing))
 
 
 @compiled
@@ -94,6 +142,7 @@ def pull_edges(
     """Pass the gradient in gamma, rho and the spacing on to the slopes. That in rho's logarithm."""
     by_gamma, by_rho, by_spacing = gradient
     (gamma, rho, _, _), by_unit, by_span = edges_in(distances, rule), rule.rho * by_rho, 0.0
+    by_unit = where((rho == 0) & rule.is_guarded, 0.0, by_unit)
     if rule.rho_unit == RATIO:
         by_gamma += by_unit
     elif rule.rho_unit == SPACING:
