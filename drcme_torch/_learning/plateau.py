@@ -20,10 +20,15 @@ def off_the_plateau(rho_spacing: Tensor, decay: float) -> Tensor:
 
 
 class _Downhill(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, value: Tensor, edge: float) -> Tensor:
-        ctx.save_for_backward(value > edge)
+    def forward(value: Tensor, edge: float) -> Tensor:
         return value.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0] > inputs[1])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -238,6 +238,7 @@ def _has_usual_keys(queries: Tensor, support: Support) -> bool:
         keys is not None
         and type(keys) in (Tensor, torch.nn.Parameter)
         and (support.checked or _is_like_a_bank(keys, support.targets))
+        and keys.is_contiguous()
         and queries.shape[-1] == keys.shape[1]
         and (keys.is_cpu or not keys.requires_grad)
     )
@@ -262,7 +263,6 @@ def _is_like_a_bank(keys: Tensor, targets: Tensor) -> bool:
         and keys.dtype is torch.float32
         and keys.ndim == 2
         and keys.numel() > 0
-        and keys.is_contiguous()
         and keys.device == targets.device
         and keys.shape[0] == targets.shape[0]
     )
