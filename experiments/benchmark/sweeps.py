@@ -34,6 +34,7 @@ CLASSES = {"num_classes": 10}
 OPTIONS: dict[str, tuple[dict[str, Any], str | None]] = {
     "`k=10`, classes": (CLASSES | {"k": 10}, None),
     "`k=10`, scalar": ({"k": 10}, None),
+    "`k=10`, classes, with backward": (CLASSES | {"k": 10}, None),
     "`gamma=12, rho=0.1`": ({"gamma": 12, "rho": 0.1}, None),
     "`balanced`": (CLASSES | {"balanced": True}, None),
     "`bounds`": ({"bounds": (-9, 9)}, None),
