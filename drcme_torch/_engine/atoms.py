@@ -32,15 +32,14 @@ def atoms_of(
     def made(*shape: int, dtype: object = xp.float64) -> Array:
         return xp.zeros((count, *shape), dtype=dtype, device=targets.device)
 
+    sizes, work = made(dtype=xp.int64), math.prod(leans.shape)
+
     def listed(room: int) -> tuple[Array, Array, Array]:
         atoms = made(room, dtype=xp.int64), made(room), made(room, outputs)
         inputs = targets, radii, weights, leans, block, least, most, made(outputs // block)
-        launch(
-            _list_each, count, *inputs, sizes, *atoms, work=math.prod(leans.shape), in_teams=False
-        )
+        launch(_list_each, count, *inputs, sizes, *atoms, work=work, in_teams=False)
         return atoms
 
-    sizes = made(dtype=xp.int64)
     listed(0)
     return listed(int(sizes.max()))
 
@@ -82,7 +81,7 @@ def _list_each(
                 share = weights[q, i] * part
                 if part <= NEGLIGIBLE_SPLIT or not share:
                     continue
-                if room:
+                if size < room:
                     places[q, size], shares[q, size], total = i, share, total + share
                     for c in range(m):
                         axis = leans[q, i, c] / length if length else math.sqrt(1 / block)
