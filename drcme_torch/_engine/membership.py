@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._inputs.options import Number, Options
+from .._runtime.elementwise import sigmoid
 from . import rule
 
 
 def soft_weight(inside: Tensor, decay: float = 0.0) -> Tensor:
     """The weight of a row that lies this many smoothing widths inside an edge."""
     if not decay:
-        return torch.sigmoid(inside)
+        return sigmoid(inside)
     return F.softplus(inside, threshold=40).clamp_min(torch.finfo(inside.dtype).tiny) ** decay
 
 

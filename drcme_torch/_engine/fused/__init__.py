@@ -197,7 +197,7 @@ def _is_usual(queries: Tensor, support: Support, options: Options) -> bool:
         and not targets.requires_grad
         and (support.weights is None or _weighs_every_row(support, support.weights))
         and not (options.balanced and (support.totals is None or support.hides_rows))
-        and ((support.weights is None and not options.balanced) or not options.smooths_itself)
+        and (support.weights is None or not options.smooths_itself)
         and _can_search(queries, support, options)
     )
 

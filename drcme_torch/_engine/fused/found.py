@@ -28,7 +28,7 @@ def shortcut_for(request: Request, options: Options) -> Shortcut | None:
     columns = (column for column in (request.targets, request.weights) if column is not None)
     if torch.is_grad_enabled() and any(column.values.requires_grad for column in columns):
         return None
-    if options.smooths_itself and (request.weights is not None or options.balanced):
+    if options.smooths_itself and request.weights is not None:
         return None
     plan = shared_plan(options, *range_of(request.usable), request.key_dtype)
     return None if plan is None else partial(_answered, plan)

@@ -63,7 +63,7 @@ def _new_plan(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:
         options.backend == "closed_form"
         and options.loss_fn is None
         and not options.smoothing
-        and not (options.smooths_itself and gamma >= 0)
+        and not (options.smooths_itself and (gamma >= 0 or options.balanced))
         and (not decay or unit != SPACING or rho <= 1)  # Or many queries have no mandatory row.
         and k == int(k) <= rows
         and max(radius or 0, gamma, rho, 1 / theta) < LARGEST_SETTING

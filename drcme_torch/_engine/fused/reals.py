@@ -87,8 +87,9 @@ def _scatter_of(
     if moves.measure == COST or not moves.size:
         return deviation, variance, least, most
     values = rows[BOTTOM:]  # They are free until the targets have their ends.
-    reach = max(edges_in(rows[DISTANCE], rule)[3], rows[DISTANCE, 0])  # Without any smoothing.
-    edge = outer if moves.measure == SPREAD else reach
+    edge = outer
+    if moves.measure == DEVIATION and not rule.decay:  # The reach without any smoothing.
+        edge = max(edges_in(rows[DISTANCE], rule)[3], rows[DISTANCE, 0])
     for i in own(count):
         counts = rows[HI, i] > 0 if rule.decay else rows[DISTANCE, i] <= edge
         values[0, i] = where(counts, near[i], math.inf)

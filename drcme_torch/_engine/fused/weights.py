@@ -61,7 +61,7 @@ def weigh(
     needed, is_whole = edges[3], hi[len(distances) - 1] == 0
     is_usual = (nearest < FAR) & (nearest <= edges[3])
     if rule.smoothed_rows:
-        count, needed, has_weight = _soften(distances, rule, lo, hi)
+        count, needed, has_weight = _soften(distances, edges, rule, lo, hi)
         is_usual &= has_weight
     if rule.smoothed_rows or (rule.rho_unit == SPACING and not rule.decay):
         needed = max(needed, outer_edge_in(distances, rule))
@@ -79,9 +79,11 @@ def _smoothing_in(distances: ndarray, rule: Rule) -> tuple[Value, Value]:
 
 
 @compiled
-def _soften(distances: ndarray, rule: Rule, lo: ndarray, hi: ndarray) -> tuple[int, Value, Value]:
+def _soften(
+    distances: ndarray, edges: tuple[Value, ...], rule: Rule, lo: ndarray, hi: ndarray
+) -> tuple[int, Value, Value]:
     """Smooth lo and hi. The most rows in reach, that reach, and whether enough is mandatory."""
-    gamma, rho, _, reach = edges_in(distances, rule)
+    gamma, rho, _, reach = edges
     is_soft, smoothing = _smoothing_in(distances, rule)
     mandatory = sigmoid(soft_depths(distances[0], gamma, rho, smoothing)[0])
     has_weight, count = ~is_soft | (mandatory > LEAST_SOFT_WEIGHT), 0
