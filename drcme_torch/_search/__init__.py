@@ -13,10 +13,11 @@ from .._inputs.request import Column, Request
 from .._runtime.devices import without_autocast
 from .._runtime.elementwise import fixed
 from . import blocks, gpu
+from .cpu.exclusions import Exclusions
 from .cpu.heap import FAR
 from .cpu.packing import METRICS
 from .cpu.pull import ScannedDistances
-from .cpu.scan import Cells, Exclusions, scan
+from .cpu.scan import Cells, scan
 from .distances import placed
 from .index import Index
 

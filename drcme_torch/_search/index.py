@@ -14,8 +14,9 @@ from .._runtime.compiling import HAS_AVX2, HAS_VNNI
 from .cpu.bank_codes import BankCodes
 from .cpu.cells import cells_of
 from .cpu.codes import MAX_WIDTH, Codes, frame_of
+from .cpu.exclusions import NO_EXCLUSIONS, Exclusions
 from .cpu.packing import MANHATTAN, METRICS
-from .cpu.scan import NO_CELLS, NO_EXCLUSIONS, Cells, Exclusions, scan
+from .cpu.scan import NO_CELLS, Cells, scan
 from .cpu.sift import sift
 from .cpu.simd import LANES
 from .distances import placed

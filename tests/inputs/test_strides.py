@@ -8,7 +8,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from drcme_torch import DRCMELayer
-from drcme_torch._search.cpu.scan import NO_EXCLUSIONS, scan
+from drcme_torch._search.cpu.exclusions import NO_EXCLUSIONS
+from drcme_torch._search.cpu.scan import scan
 
 
 def by_columns(tensor):

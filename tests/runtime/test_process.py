@@ -151,11 +151,11 @@ def test_a_build_for_any_processor_finds_the_right_neighbours(features):
             for each in found:
                 assert torch.equal(each.indices, rows[: len(each.indices)])
                 torch.testing.assert_close(each.estimate, head.bank.targets[each.indices].mean(1))
-        from drcme_torch._search.cpu import codes, scan
+        from drcme_torch._search.cpu import codes, exclusions
         frame = codes.frame_of(keys, 0)._replace(axes=torch.eye(20, 21).numpy())
         short = codes.Codes(keys, 0, 0, frame)
         short.cover(keys, 3000)
-        found = sift(queries.double().numpy(), keys.numpy(), 0, 5, scan.NO_EXCLUSIONS, short)
+        found = sift(queries.double().numpy(), keys.numpy(), 0, 5, exclusions.NO_EXCLUSIONS, short)
         answered = found[2][:, 0] < torch.inf
         rows = torch.cdist(queries.double(), keys.double()).topk(5, largest=False)[1]
         assert answered.mean() > 0.9 and (found[1] == rows.numpy())[answered].all()

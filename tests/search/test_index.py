@@ -17,6 +17,7 @@ from drcme_torch._search import FAR, index
 from drcme_torch._search.cpu import bank_codes, codes, heap, scan, shortlists, sift
 from drcme_torch._search.cpu.axes import shorter_frame
 from drcme_torch._search.cpu.cells import cells_of
+from drcme_torch._search.cpu.exclusions import NO_EXCLUSIONS, Exclusions
 from drcme_torch._search.cpu.packing import METRICS
 from drcme_torch._search.distances import placed
 
@@ -56,7 +57,7 @@ def test_the_codes_find_what_brute_force_finds(
     for stop in (rows // 2, len(storage)):
         coded.cover(storage, stop)
     points = torch.nn.functional.normalize(points, eps=1e-99) if distance == "cosine" else points
-    exclusions = scan.NO_EXCLUSIONS if allowed == 1 else scan.Exclusions(mask.numpy())
+    exclusions = NO_EXCLUSIONS if allowed == 1 else Exclusions(mask.numpy())
     found = sift.sift(points.numpy(), keys.numpy(), first, wanted, exclusions, coded)
     distances, indices, measured = map(torch.from_numpy, found)
     answered = measured.isfinite().all(1)
@@ -100,7 +101,7 @@ def test_a_radius_keeps_every_nearer_row_and_no_other(layout, distance, method, 
     points, metric = keys[:queries].double(), METRICS.index(distance)
     every = DISTANCES[distance](points, keys.double()).sort().values
     radii = every[:, 60] * (1 + 1e-9) + 1e-15
-    options, hidden = Options(distance=distance), scan.Exclusions(radii=radii.numpy())
+    options, hidden = Options(distance=distance), Exclusions(radii=radii.numpy())
     given = placed(points, options).numpy(), keys.numpy()
     answered = slice(None)
     if method.endswith("codes"):
@@ -217,7 +218,7 @@ def test_cells_that_are_too_small_to_fill_a_heap(hidden):
     balls, mask = cells_of(keys, Options(), 1, 1), torch.rand(70, 900) >= hidden
     every = DISTANCES["euclidean"](points, keys.double()).where(mask, FAR).sort().values
     for wanted in (1, 50, 400):
-        given = points.numpy(), keys.numpy(), wanted, 0, scan.Exclusions(mask.numpy()), balls
+        given = points.numpy(), keys.numpy(), wanted, 0, Exclusions(mask.numpy()), balls
         torch.testing.assert_close(torch.from_numpy(scan.scan(*given)[0]), every[:, :wanted])
 
 
@@ -368,7 +369,7 @@ def test_a_guessed_limit_that_rounding_leaves_empty_is_given_up():
     frame = codes.Frame(np.zeros(64), 1.0, np.eye(16, 64, dtype=np.float32))
     coded, points = codes.Codes(keys, 0, 0, frame), torch.randn(200, 64).double()
     coded.cover(keys, 1000)
-    measured = sift.sift(points.numpy(), keys.numpy(), 0, 9, scan.NO_EXCLUSIONS, coded)[2]
+    measured = sift.sift(points.numpy(), keys.numpy(), 0, 9, NO_EXCLUSIONS, coded)[2]
     assert np.isinf(measured).all()
 
 
@@ -378,7 +379,7 @@ def test_the_longest_short_codes_do_not_overflow_their_sums():
     frame = codes.Frame(np.zeros(256), 1.0, np.eye(256, dtype=np.float32))
     coded, points = codes.Codes(keys, 0, 0, frame), torch.cat([keys[:4], -keys[:4]]).double()
     coded.cover(keys, 600)
-    found = sift.sift(points.numpy(), keys.numpy(), 0, 9, scan.NO_EXCLUSIONS, coded)[0]
+    found = sift.sift(points.numpy(), keys.numpy(), 0, 9, NO_EXCLUSIONS, coded)[0]
     expected = DISTANCES["euclidean"](points, keys.double()).topk(9, largest=False).values
     torch.testing.assert_close(torch.from_numpy(found), expected)
 

@@ -14,6 +14,10 @@ from drcme_torch._engine import widening
 from drcme_torch._inputs.layout import laid_out
 from drcme_torch._inputs.options import Options
 from drcme_torch._inputs.request import Support
+from drcme_torch._search.cpu import whole
+from drcme_torch._search.cpu.exclusions import Exclusions
+from drcme_torch._search.cpu.packing import METRICS
+from drcme_torch._search.cpu.scan import scan
 
 
 @pytest.fixture
@@ -59,6 +63,49 @@ def test_both_searches_match_brute_force(
     if layout == "plain":
         torch.testing.assert_close(distances, best, rtol=1e-9, atol=slack)
     assert (expected.scatter(1, indices, search.FAR) + slack >= beyond).all()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("distance", ["euclidean", "cosine"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("supports", "queries", "rows", "count"), [(1, 200, 97, 12), (3, 75, 50, 25), (9, 5, 17, 1)]
+)
+def test_a_few_wide_keys_give_their_nearest(
+    layout, distance, dtype, supports, queries, rows, count
+):
+    width, metric = 301, METRICS.index(distance)
+    assert whole.pays(rows, width, count, metric)
+    both = LAYOUTS[layout](torch.randn(supports * (queries + rows), width, dtype=dtype))
+    points, keys = both.view(supports, -1, width).split([queries, rows], 1)
+    exact = DISTANCES[distance]
+    distances = torch.stack(
+        [exact(*pair) for pair in zip(points.double(), keys.double(), strict=True)]
+    )
+    # From every row to hardly any.
+    sparse = torch.rand(distances.shape) < torch.linspace(1, 0, queries)[:, None]
+    sparse[..., 0] = True
+    for mask, expected in ((None, distances), (sparse, distances.where(sparse, search.FAR))):
+        support = Support(keys[:, None], torch.zeros(supports, 1, rows), mask=mask)
+        found = search.nearest(laid_out(points, support, Options(distance=distance)), count)
+        expected, real = expected.flatten(0, 1), found.distances < search.FAR
+        close = {"rtol": 1e-9, "atol": 1e-15 * (distance == "cosine")}
+        torch.testing.assert_close(found.distances, expected.topk(count, largest=False)[0], **close)
+        torch.testing.assert_close(
+            found.distances[real], expected.gather(1, found.indices)[real], **close
+        )
+
+
+def test_a_few_wide_keys_are_searched_within_a_radius_and_without_their_own_tag():
+    points, keys = torch.randn(40, 400).double(), torch.randn(120, 400)
+    tags, own = torch.arange(120) % 3, torch.arange(40) % 4
+    distances = torch.cdist(points, keys.double()).where(tags != own[:, None], search.FAR)
+    radii = distances.sort().values[torch.arange(40), torch.arange(40)] * (1 + 1e-9)
+    hidden = Exclusions(key_tags=tags.numpy(), query_tags=own.numpy(), radii=radii.numpy())
+    assert whole.pays(120, 400, 20, 0)
+    found = scan(points.numpy(), keys.numpy(), 20, 0, hidden)[0]
+    expected = distances.topk(20, largest=False).values.minimum(radii[:, None])
+    torch.testing.assert_close(torch.from_numpy(found), expected, rtol=1e-12, atol=0)
 
 
 def test_the_device_path_gives_the_same_answers_and_gradients(case, request):

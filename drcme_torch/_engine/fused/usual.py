@@ -18,9 +18,9 @@ from ..._runtime.elementwise import fixed
 from ..._runtime.first_order import refuse_second_derivative
 from ..._search import gpu, searched
 from ..._search.blocks import least_given
+from ..._search.cpu.exclusions import NO_EXCLUSIONS, Exclusions
 from ..._search.cpu.packing import METRICS
 from ..._search.cpu.pull import pulled
-from ..._search.cpu.scan import NO_EXCLUSIONS, Exclusions
 from ..._search.distances import placed
 from .answer import LARGEST, NOTHING, Found, answer, received, relative
 from .plan import Plan

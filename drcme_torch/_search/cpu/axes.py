@@ -15,7 +15,7 @@ from ..._inputs.options import Options
 from ..._runtime.compiling import HAS_VNNI
 from ..distances import placed
 from .codes import LARGEST, Codes, Frame
-from .scan import NO_EXCLUSIONS
+from .exclusions import NO_EXCLUSIONS
 from .shortlists import GUESSED, LEAST_WANTED
 from .sift import sift
 from .simd_bytes import MAX_AXES, SUMS_IN_16_BITS

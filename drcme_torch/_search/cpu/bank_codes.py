@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._inputs.options import Options
 from .axes import Balance, may_gain, shorter_frame
 from .codes import Codes
-from .scan import Exclusions
+from .exclusions import Exclusions
 from .sift import sift
 
 TRIAL_ROWS = 20_000  # To choose the axes costs as much as to give this many rows their short codes.

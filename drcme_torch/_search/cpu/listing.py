@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from ..._runtime.compiling import compiled, inlined
-from .scan import hides_rows
+from .exclusions import hides_rows
 from .shortlists import Block, enough_for, reach_of, shorten
 from .simd import LANES, lowest_bit
 from .simd_codes import ERROR, LIMIT, TILE

@@ -8,13 +8,21 @@ from numpy import ndarray
 
 from ..._runtime.compiling import compiled, compiled_with_nan, inlined
 from ..._runtime.pages import zeros
-from .simd import LANES, ROWS, SLOTS, VECTORS
+from .exclusions import Exclusions
+from .simd import LANES, ROWS, SLOTS, VECTORS, summed_differences
 
 PANEL = LANES * VECTORS
 TILE = 8 * ROWS
 UNBOUNDED_QUERIES = 2  # For so few, a bound costs more than the distance itself.
 METRICS = ("euclidean", "cosine", "manhattan")
 EUCLIDEAN, COSINE, MANHATTAN = range(3)
+
+
+class Inputs(NamedTuple):
+    points: ndarray
+    keys: ndarray
+    metric: int
+    exclusions: Exclusions
 
 
 class Space(NamedTuple):
@@ -33,12 +41,14 @@ class Space(NamedTuple):
     squares: Any
     found: Any
     cutoffs: Any
+    scores: Any  # These two serve `whole.py`.
+    lists: Any
 
 
-_NO_TILE = np.empty((0, 0), np.float32)
+_NO_TILE, _NO_SCORES = np.empty((0, 0), np.float32), np.empty((0, 0, 0), np.float32)
 
 
-def new_space(block: int, width: int, wanted: int, dtype: Any) -> Space:
+def new_space(block: int, width: int, wanted: int, dtype: Any, held: int) -> Space:
     panels, tile = _NO_TILE[None], _NO_TILE
     if block > UNBOUNDED_QUERIES:
         panels = zeros((math.ceil(block / PANEL), width, PANEL), np.float32)
@@ -57,6 +67,8 @@ def new_space(block: int, width: int, wanted: int, dtype: Any) -> Space:
         squares=np.empty((block, wanted + SLOTS)),
         found=np.empty((block, wanted + SLOTS), np.int64),
         cutoffs=np.empty(block),
+        scores=np.empty((len(panels), held + ROWS, PANEL), np.float32) if held else _NO_SCORES,
+        lists=np.empty((2, 3, held + 2 * LANES), np.float32) if held else _NO_SCORES,
     )
 
 
@@ -71,6 +83,16 @@ def _inverse_norm(key: ndarray) -> float:
     for c in range(len(key)):
         total += np.float64(key[c]) * key[c]
     return 1 / math.sqrt(total) if total > 0 else 0.0
+
+
+@inlined
+def square_between(
+    point: ndarray, key: ndarray, upcoming: ndarray, factor: float, metric: int
+) -> float:
+    if metric == MANHATTAN:
+        distance = summed_differences(point, key, upcoming, 1.0, True)
+        return distance * distance
+    return summed_differences(point, key, upcoming, factor, False)
 
 
 @compiled_with_nan

@@ -52,11 +52,11 @@ def pulled(
     inputs = points, keys, metric, distances, indices, grad
     by_points, work = np.empty_like(points), grad.size * points.shape[1] // 6
     total = partial(np.empty, points.shape[1])
-    launch(_pull_points, len(points), *inputs, by_points, work=work, scratch=total)
     if not to_keys:
+        launch(_pull_points, len(points), *inputs, by_points, work=work, scratch=total)
         return torch.from_numpy(by_points), None
     by_keys = np.zeros(keys.shape, keys.dtype)
-    launch(_pull_keys, len(keys), *inputs, by_keys, work=work)
+    launch(_pull_both, len(keys), *inputs, by_points, by_keys, work=2 * work, scratch=total)
     return torch.from_numpy(by_points), torch.from_numpy(by_keys)
 
 
@@ -98,7 +98,7 @@ def _pull_points(
 
 
 @kernel_with_nan
-def _pull_keys(
+def _pull_both(
     start: int,
     stop: int,
     points: ndarray,
@@ -107,10 +107,17 @@ def _pull_keys(
     distances: ndarray,
     indices: ndarray,
     grad: ndarray,
+    by_points: ndarray,
     by_keys: ndarray,
+    spare: ndarray,
 ) -> None:
-    """Queries share keys, so a thread takes a range of the keys and looks through every query."""
+    """Queries share keys, so a thread takes a range of the keys and looks through every query.
+
+    A point goes with its nearest key, so that an episode is read from memory only once.
+    """
     for q in range(len(points)):
+        if start <= indices[q, 0] < stop:
+            _pull_points(q, q + 1, points, keys, metric, distances, indices, grad, by_points, spare)
         for j in range(indices.shape[1]):
             row, distance = indices[q, j], distances[q, j]
             rate = _rate(grad[q, j], distance, metric) if start <= row < stop else 0.0

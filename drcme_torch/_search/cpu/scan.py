@@ -11,42 +11,30 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from ..._runtime.compiling import compiled, compiled_with_nan, inlined, kernel
+from ..._runtime.compiling import compiled, compiled_with_nan, kernel
 from ..._runtime.kernels import launch
 from ..._runtime.llvm import rolled
-from . import heap
+from . import heap, whole
+from .exclusions import NO_EXCLUSIONS, Exclusions, allows, radius_of
 from .packing import (
     EUCLIDEAN,
     MANHATTAN,
     PANEL,
     TILE,
     UNBOUNDED_QUERIES,
+    Inputs,
     Space,
     inverse_length,
     limit_for,
     load_keys,
     load_queries,
     new_space,
+    square_between,
 )
 from .simd import LANES, ROWS, SLOTS, VECTORS, lowest_bit, mark_close, prefetch, summed_differences
 
 BLOCK = 256  # Queries that share one pass over the keys.
 HOMES = 8  # The most cells that a query starts in.
-
-
-class Exclusions(NamedTuple):
-    """What a query may not use; empty where nothing is excluded."""
-
-    mask: ndarray = np.empty((0, 0), np.bool_)
-    key_tags: ndarray = np.empty(0, np.int64)
-    query_tags: ndarray = np.empty(0, np.int64)
-    radii: ndarray = np.empty(0)  # Only nearer rows are found, and the padding is at this distance.
-
-    def of(self, queries: ndarray) -> Exclusions:
-        """For these of the queries. A mask of one row is shared by all."""
-        mask, key_tags, *own = self
-        query_tags, radii = (each[queries] if len(each) else each for each in own)
-        return Exclusions(mask[queries] if len(mask) > 1 else mask, key_tags, query_tags, radii)
 
 
 class Cells(NamedTuple):
@@ -61,14 +49,7 @@ class Cells(NamedTuple):
     radii: ndarray = np.empty(0)
 
 
-class _Inputs(NamedTuple):
-    points: ndarray
-    keys: ndarray
-    metric: int
-    exclusions: Exclusions
-
-
-NO_EXCLUSIONS, NO_CELLS, _NO_HOMES = Exclusions(), Cells(), np.empty((0, 1), np.int64)
+NO_CELLS, _NO_HOMES = Cells(), np.empty((0, 1), np.int64)
 
 
 def scan(
@@ -93,13 +74,14 @@ def scan(
     order = np.arange(queries) if homes is None else homes[:, 0].argsort()
     distances = np.empty((queries, parts, wanted))
     indices = np.empty((queries, parts, wanted), np.int64)
+    is_whole = parts == 1 and not len(cells.radii) and whole.pays(rows, width, wanted, metric)
     launch(
         _scan,
         math.ceil(queries / block) * parts,
         *(points, keys, metric, exclusions, cells, _NO_HOMES if homes is None else homes),
-        *(order, block, distances, indices),
+        *(order, block, is_whole or None, distances, indices),
         work=queries * wanted * 50 + max(queries, LANES) * rows * width // LANES,
-        scratch=lambda: new_space(block, width, wanted, keys.dtype),
+        scratch=lambda: new_space(block, width, wanted, keys.dtype, rows * is_whole),
     )
     return merged(distances, indices)
 
@@ -129,26 +111,6 @@ def _merge(
             taken[q, first] += 1
 
 
-@inlined
-def hides_rows(exclusions: Exclusions) -> bool:
-    return len(exclusions.mask) + len(exclusions.key_tags) > 0
-
-
-@inlined
-def allows(exclusions: Exclusions, q: int, row: int) -> bool:
-    mask, key_tags, query_tags, _ = exclusions
-    is_allowed = True
-    if len(mask):  # It covers one support, and rows count through all of them.
-        rows = mask.shape[1]
-        is_allowed = mask[min(q, len(mask) - 1), row if row < rows else row % rows]
-    return is_allowed & (not len(key_tags) or key_tags[row] != query_tags[q])
-
-
-@inlined
-def radius_of(exclusions: Exclusions, q: int) -> float:
-    return exclusions.radii[q] if len(exclusions.radii) else heap.FAR
-
-
 @compiled
 def scattering_stride(count: int) -> int:
     """A step that scatters the visits to this many places, or sorted keys would all be kept."""
@@ -157,16 +119,6 @@ def scattering_stride(count: int) -> int:
     while math.gcd(stride, count) > 1:
         stride += 1
     return stride
-
-
-@inlined
-def square_between(
-    point: ndarray, key: ndarray, upcoming: ndarray, factor: float, metric: int
-) -> float:
-    if metric == MANHATTAN:
-        distance = summed_differences(point, key, upcoming, 1.0, True)
-        return distance * distance
-    return summed_differences(point, key, upcoming, factor, False)
 
 
 @kernel
@@ -181,13 +133,14 @@ def _scan(
     homes: ndarray,
     order: ndarray,
     block: int,
+    is_whole: bool | None,
     distances: ndarray,
     indices: ndarray,
     space: Space,
 ) -> None:
     rolled()
     parts, wanted = distances.shape[1], distances.shape[2]
-    inputs = _Inputs(points, keys, metric, exclusions)
+    inputs = Inputs(points, keys, metric, exclusions)
     # For more rows, mending a wrong guess might cost more than the guess saves.
     may_guess = wanted <= heap.SHORT_LIST and 4 * wanted <= len(keys) < 100 * wanted
     may_guess &= not len(exclusions.radii)
@@ -208,6 +161,15 @@ def _scan(
             if is_bounded:
                 scale = load_queries(points, keys, metric, queries, count, cell, space)
             tiles, guesses = (size + TILE - 1) // TILE, may_guess and not (visit or len(cell))
+            if is_whole is not None:  # noqa: SIM102  Only this test alone saves compiling it.
+                if is_bounded:
+                    for top in range(0, size, TILE):
+                        height = _list_rows(cell, size, top, top + TILE, space.rows)
+                        load_keys(keys, metric, height, scale, space)
+                        whole.score_tile(keys, count, top, height, space)
+                    first = cell[0] if len(cell) else 0
+                    whole.offer_likeliest_first(inputs, queries, count, first, size, scale, space)
+                    continue
             stride = scattering_stride(tiles)
             for turn in range(part, tiles, parts):
                 top, upcoming = turn * stride % tiles * TILE, (turn + parts) * stride % tiles * TILE
@@ -274,7 +236,7 @@ def _list_rows(cell: ndarray, size: int, top: int, upcoming: int, rows: ndarray)
 
 @compiled
 def _offer_every_row(
-    inputs: _Inputs, queries: ndarray, count: int, height: int, space: Space
+    inputs: Inputs, queries: ndarray, count: int, height: int, space: Space
 ) -> None:
     (points, keys, metric, exclusions), rows = inputs, space.rows
     for lane in range(count):
@@ -292,7 +254,7 @@ def _offer_every_row(
 
 @compiled_with_nan
 def _offer_close_rows(
-    inputs: _Inputs,
+    inputs: Inputs,
     queries: ndarray,
     count: int,
     height: int,

@@ -9,8 +9,8 @@ from numpy import ndarray
 from ..._runtime.compiling import compiled, inlined, inlined_formula
 from . import heap
 from .codes import UNBOUNDED
-from .packing import inverse_length
-from .scan import Exclusions, allows, hides_rows, square_between
+from .exclusions import Exclusions, allows, hides_rows
+from .packing import inverse_length, square_between
 from .simd import LANES, prefetch
 from .simd_codes import LIMIT
 from .simd_lists import LOWER, ROW, UPPER, copy_between, count_within

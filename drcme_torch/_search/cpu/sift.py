@@ -19,8 +19,9 @@ from ..._runtime.compiling import HAS_AVX2, HAS_VNNI, compiled, kernel
 from ..._runtime.kernels import launch
 from . import heap
 from .codes import Codes, Frame, encode
+from .exclusions import Exclusions, radius_of
 from .listing import OVERFLOW, Held, list_close, set_first_limits
-from .scan import Exclusions, merged, radius_of, scattering_stride
+from .scan import merged, scattering_stride
 from .shortlists import Block, kept_for, limit_of, shorten
 from .simd import SLOTS
 from .simd_bytes import QUERY_RANGE

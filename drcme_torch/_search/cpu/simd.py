@@ -13,7 +13,17 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..._runtime.compiling import HAS_AVX512
-from ..._runtime.llvm import arrays_of, broadcast, call, entry_at, halves, load, short_loop, store
+from ..._runtime.llvm import (
+    address_of,
+    arrays_of,
+    broadcast,
+    call,
+    entry_at,
+    halves,
+    load,
+    short_loop,
+    store,
+)
 
 LANES, SLOTS = 16, 8  # The float32 and the float64 numbers in a vector.
 # ROWS x VECTORS sums fill three quarters of the vector registers.
@@ -77,40 +87,60 @@ def mark_close(
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         panel, limits, tile, norms, marks = arrays_of(context, builder, signature, arguments, 5)
-        width, stride = cgutils.unpack_tuple(builder, panel.shape)
-
-        def accumulate(key: Any, query: Any, total: Any) -> Any:
-            if absolute.literal_value:
-                return builder.fadd(total, call(builder, "fabs.v16f32", builder.fsub(key, query)))
-            return call(builder, "fmuladd.v16f32", key, query, total)
-
-        def load_vectors(start: Any) -> list[Any]:
-            return [load(builder, start, FLOATS, v) for v in range(count)]
-
-        def spread(array: Any, offset: Any) -> Any:
-            return broadcast(builder, builder.load(builder.gep(array.data, [offset])), LANES)
-
-        sums = [
-            [cgutils.alloca_once_value(builder, spread(norms, INDEX(i))) for _ in range(count)]
-            for i in range(ROWS)
-        ]
-        with cgutils.for_range(builder, width) as loop:
-            queries = load_vectors(builder.gep(panel.data, [builder.mul(loop.index, stride)]))
-            for i, row in enumerate(sums):
-                key = spread(tile, builder.add(builder.mul(INDEX(i), width), loop.index))
-                for query, total in zip(queries, row, strict=True):
-                    builder.store(accumulate(key, query, builder.load(total)), total)
-
-        bounds = load_vectors(limits.data)
+        scores = _scores(builder, panel, tile, norms, count, absolute.literal_value)
+        bounds = [load(builder, limits.data, FLOATS, v) for v in range(count)]
         any_bits = INDEX(0)
-        for i, row in enumerate(sums):
-            pairs = zip(map(builder.load, row), bounds, strict=True)
+        for i, row in enumerate(scores):
+            pairs = zip(row, bounds, strict=True)
             bits = joined_bits(builder, (builder.fcmp_unordered("<=", *pair) for pair in pairs))
             builder.store(bits, builder.gep(marks.data, [INDEX(i)]))
             any_bits = builder.or_(any_bits, bits)
         return builder.icmp_unsigned("!=", any_bits, INDEX(0))
 
     return types.boolean(panel, limits, tile, norms, marks, vectors, absolute), generate
+
+
+@intrinsic(prefer_literal=True)
+def store_scores(typing: Any, panel: Any, tile: Any, norms: Any, held: Any, vectors: Any) -> Any:
+    """Put in held[i, j] the product's score that `mark_close` would compare."""
+    if not isinstance(vectors, types.Literal):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        panel, tile, norms, held = arrays_of(context, builder, signature, arguments, 4)
+        for i, row in enumerate(_scores(builder, panel, tile, norms, vectors.literal_value, False)):
+            for v, score in enumerate(row):
+                store(builder, score, address_of(builder, held, i), v)
+
+    return types.void(panel, tile, norms, held, vectors), generate
+
+
+def _scores(
+    builder: Any, panel: Any, tile: Any, norms: Any, count: int, absolute: bool
+) -> list[list[Any]]:
+    """ROWS lists of `count` vectors."""
+    width, stride = cgutils.unpack_tuple(builder, panel.shape)
+
+    def accumulate(key: Any, query: Any, total: Any) -> Any:
+        if absolute:
+            return builder.fadd(total, call(builder, "fabs.v16f32", builder.fsub(key, query)))
+        return call(builder, "fmuladd.v16f32", key, query, total)
+
+    def spread(array: Any, offset: Any) -> Any:
+        return broadcast(builder, builder.load(builder.gep(array.data, [offset])), LANES)
+
+    sums = [
+        [cgutils.alloca_once_value(builder, spread(norms, INDEX(i))) for _ in range(count)]
+        for i in range(ROWS)
+    ]
+    with cgutils.for_range(builder, width) as loop:
+        start = builder.gep(panel.data, [builder.mul(loop.index, stride)])
+        queries = [load(builder, start, FLOATS, v) for v in range(count)]
+        for i, row in enumerate(sums):
+            key = spread(tile, builder.add(builder.mul(INDEX(i), width), loop.index))
+            for query, total in zip(queries, row, strict=True):
+                builder.store(accumulate(key, query, builder.load(total)), total)
+    return [[builder.load(total) for total in row] for row in sums]
 
 
 @intrinsic(prefer_literal=True)
