@@ -105,10 +105,11 @@ def _scanned(
     """The indices count through the rows of all supports."""
     assert request.keys is not None
     exclusions = Exclusions(**{n: t.contiguous().numpy() for n, t in _exclusions(request).items()})
-    array, options, owners = fixed(points).double().numpy(), request.options, request.keys.owners
-    if owners is None:
-        return searched(array, fixed(keys), wanted, options, exclusions, request.index)
-    inputs = array, fixed(keys).numpy(), wanted, METRICS.index(options.distance), exclusions
+    points, keys, options = fixed(points), fixed(keys), request.options
+    if (owners := request.keys.owners) is None:
+        return searched(points.double().numpy(), keys, wanted, options, exclusions, request.index)
+    # Here a point meets so few keys that a float64 copy would be a tenth of the call.
+    inputs = points.numpy(), keys.numpy(), wanted, METRICS.index(options.distance), exclusions
     supports = Cells(np.arange(len(keys)), np.arange(0, len(keys) + 1, request.rows))
     return scan(*inputs, supports, owners.contiguous().numpy()[:, None])
 

@@ -164,8 +164,8 @@ def summed_differences(
         def add(first: Any, mask: Any) -> None:
             for step in range(0, LANES, 8 * CACHE_LINE // key.dtype.bitwidth):
                 fetch_line(builder, builder.gep(ahead.data, [builder.add(first, INDEX(step))]))
-            own, other = (_load_where(builder, array.data, first, mask) for array in arrays)
-            other = other if other.type == wide else builder.fpext(other, wide)
+            both = (_load_where(builder, array.data, first, mask) for array in arrays)
+            own, other = (each if each.type == wide else builder.fpext(each, wide) for each in both)
             gaps, total = call(builder, "fmuladd.v16f64", other, factor, own), builder.load(sums)
             if absolute.literal_value:
                 total = builder.fadd(total, call(builder, "fabs.v16f64", gaps), flags=("nsz",))
