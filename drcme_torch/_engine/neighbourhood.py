@@ -162,8 +162,9 @@ class Neighbourhood(Edges):
             total = self.options.num_classes or 1
         elif weights is not None:
             total = weights.of_queries(weights.values.sum(1, keepdim=True))
-        if self.row_weights is not None:
-            mandatory = mandatory * self.row_weights[:, :1]
+        if self.row_weights is not None:  # Of rows that tie as the nearest, any may come first.
+            is_nearest = self.distances <= self.with_ties(self.nearest)
+            mandatory = mandatory * (self.row_weights * is_nearest).amax(1, keepdim=True)
         tail = TRAINING_TAIL if self.options.smooths_itself else torch.finfo(self.request.dtype).eps
         return soft_reach(self.reach, smoothing, total, tail * mandatory, self.rule).detach()
 

@@ -90,6 +90,11 @@ def rows_to_find(options: Options, usable: int | Tensor) -> int:
     return math.ceil(rank) + (not options.power)  # With decay, rows that tie at the edge weigh 0.
 
 
+def likely_rows(options: Options, usable: int | Tensor) -> int:
+    """With those that the layer's own smoothing is likely to need."""
+    return rows_to_find(options, usable) + SOFT_ROWS * options.smooths_itself
+
+
 def _spacing_rule(options: Options, k: Number) -> tuple[Number, Number]:
     """With decay, the default rho takes its spacing from the gap to the next row alone."""
     return (k + 1, k) if options.power and options.rho_value is None else (2 * k, 1)

@@ -11,7 +11,7 @@ from .._inputs.request import Request
 from .._search import Neighbours, numbers_per_row
 from .neighbourhood import Neighbourhood
 from .recompute import recomputed
-from .rule import SOFT_ROWS, rows_to_find
+from .rule import likely_rows
 
 # Queries are taken in chunks whose local problems hold about this many numbers.
 CHUNK_NUMBERS = 2**19
@@ -25,10 +25,10 @@ Search = Callable[[Request, int], Neighbours]
 
 def first_guess(request: Request) -> int:
     """How many rows to search for first."""
-    options, wanted = request.options, rows_to_find(request.options, request.usable)
+    options, wanted = request.options, likely_rows(request.options, request.usable)
     if isinstance(options.smoothing, Tensor) or options.smoothing:
         return (1 + GROWTH) * wanted
-    return wanted + SOFT_ROWS * options.smooths_itself
+    return wanted
 
 
 def widen(

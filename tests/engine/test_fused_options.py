@@ -94,6 +94,19 @@ def test_the_kernels_give_the_answers_and_gradients_of_the_tensors(seed, smoothe
             torch.testing.assert_close(found[1], gradients, atol=1e3 * slack, rtol=1e3 * slack)
 
 
+@pytest.mark.parametrize("seed", SEEDS[1 : len(SEEDS) // 2 : 2])
+def test_smoothed_answers_do_not_depend_on_the_order_of_weighted_rows_that_tie(seed):
+    options, (keys, targets, _), queries = drawn(seed)
+    rows, order = (keys, targets, 100 ** torch.rand(len(keys))), torch.randperm(len(keys))
+    shuffled = [column[order] for column in rows]
+    answers = (
+        layer_for(options | {"decay": 0}, each).train()(queries) for each in (rows, shuffled)
+    )
+    # Of classes that tie in every way, any may get the winner's lead.
+    slack = 3e-6 if "num_classes" in options else 1e-6 if "out_features" in options else 1e-10
+    torch.testing.assert_close(*answers, atol=slack, rtol=slack)
+
+
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
 def test_the_kernels_give_the_sets_intervals_and_novelty_of_the_tensors(seed):
     options, rows, queries = drawn(seed + 10**6)

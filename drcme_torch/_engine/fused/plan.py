@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._inputs.options import NUMBERS, Options
 from ..._solvers.scalar import SQUARED
 from ..radii import default_deviations
-from ..rule import SOFT_ROWS, SPACING, Rule, k_of, rows_to_find, rule_of
+from ..rule import SPACING, Rule, k_of, likely_rows, rule_of
 from .reals import COST, DEVIATION, SPREAD, Targets
 
 LARGEST_SETTING = 1e15  # Below it no radius can overflow.
@@ -70,7 +70,7 @@ def _new_plan(options: Options, rows: int, dtype: torch.dtype) -> Plan | None:
     )
     if not is_usual:
         return None
-    wanted = min(rows_to_find(options, rows) + SOFT_ROWS * options.smooths_itself, rows)
+    wanted = min(likely_rows(options, rows), rows)
     if decay and not rho:  # No spacing is needed.
         wanted = outer_rank = min(int(k) + 1, rows)
     plain = int(k), int(outer_rank), float(stretch), float(rho), unit, float(decay)
