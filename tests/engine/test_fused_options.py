@@ -208,6 +208,44 @@ def test_the_kernels_give_the_solution_of_the_tensors(seed):
             torch.testing.assert_close(own, other)
 
 
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2 : 2])
+def test_a_solution_has_the_gradients_of_the_tensors_whatever_is_written_meanwhile(seed):
+    options, (keys, targets, weights), queries = drawn(seed + 3 * 10**6)
+    options |= {"decay": 2} if seed % 3 else {}
+    head = DRCMELayer(5, dtype=torch.float64, capacity=len(keys), **options).eval()
+    head.bank.add(keys, targets, weights=weights, ids=range(len(keys)))
+    queries = (queries[:18].view(2, 9, -1) if seed % 5 else queries[0]).requires_grad_()
+    with on_tensors():
+        expected = head.solve(queries)
+    found, other = head.solve(queries + 0), {"weights": weights} if weights is not None else {}
+    head.bank.update([0, 1], keys[2:4] + 1, targets[2:4])
+    head.bank.remove([5])
+    head.bank.add(-keys, targets, ids=range(1000, 1000 + len(keys)), **other)
+    head.load_state_dict(head.state_dict())
+    for own, field in zip(found, expected, strict=True):
+        assert own.requires_grad == field.requires_grad
+        if own.requires_grad:
+            pull = torch.randn_like(own)
+            both = (torch.autograd.grad(f, queries, pull, retain_graph=True) for f in (own, field))
+            torch.testing.assert_close(*both)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_a_solution_needs_no_tensors_until_its_backward_pass(kind):
+    keys, queries = torch.randn(800, 5), torch.randn(9, 5, requires_grad=True)
+    count, shape = kind.get("num_classes"), (800, kind.get("out_features", 1))
+    targets = torch.randint(count, (800,)) if count else torch.rand(shape).squeeze(1)
+    head, moved = layer_for(kind, (keys, targets, None)), queries + 0
+    with mock.patch.object(entry, "_general", side_effect=AssertionError):
+        solution = head.solve(moved)
+    moved += 1
+    gradients = [
+        torch.autograd.grad(estimate.mul_(2).cos().sum(), queries)
+        for estimate in (solution.estimate, head(queries).clone())
+    ]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(), (1,), (2, 3)])
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from ..._runtime import arrays
 from ..._search import METRICS
 from ..solution import Solution, spliced, with_row_names
 from ..widening import GROWTH
+from . import deferred
 from .answer import MOST_ROWS, Found, can_answer
 from .plan import Plan, plan_of, shared_plan
 from .reasons import explained
@@ -67,13 +68,17 @@ def estimate(
 
 
 def solve(queries: Tensor, support: Support, options: Options, general: General) -> Solution | None:
-    """As `estimate`, on the CPU, with no gradient and no smoothing."""
+    """As `estimate`, on the CPU and with no smoothing. Any gradient is left to `general`."""
     plan, most = _planned(queries, support, options)
-    if plan is None or needs_gradient(plan, queries, support.keys):
+    if plan is None or plan.rule.smoothed_rows or not arrays.on_host(queries):
         return None
+    if needs_gradient(plan, queries, support.keys):
+        if not deferred.can_wait(plan, support, options):
+            return None
+        with torch.no_grad():
+            solution = solve(queries, support, options, general)
+        return solution and deferred.with_gradient(solution, queries, lambda q: general(q, support))
     trail = support.targets.shape[1:]
-    if plan.rule.smoothed_rows or not arrays.on_host(queries):
-        return None
     dtype = working_dtype(queries, support.keys, support.targets)
     shapes = bool(options.level_shape), bool(trail)
     for_a_row = VECTOR_COPIES * len(plan.moves) * trail.numel()
