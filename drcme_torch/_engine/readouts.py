@@ -12,8 +12,7 @@ from .._inputs import checks
 from .._inputs.options import SETTINGS, Options
 from .._inputs.request import Request, Support
 from .._search import Neighbours, nearest
-from . import classes, fused, regression
-from .certificate import radius_of
+from . import certificate, classes, fused, regression
 from .neighbourhood import Neighbourhood
 from .solution import Solution, with_row_names
 from .widening import first_guess
@@ -121,7 +120,12 @@ class CertifiedRadius(Readout):
     needs_rival = True
 
     def __call__(self, neighbourhood: Neighbourhood) -> Sequence[Tensor]:
-        return [radius_of(neighbourhood)]
+        return [certificate.radius_of(neighbourhood)]
+
+    def usual(
+        self, queries: Tensor, support: Support, options: Options, general: fused.General
+    ) -> Tensor | None:
+        return certificate.usual(queries, support, options, general)
 
     def prepared(self, request: Request) -> Request:
         if request.options.num_classes is None:
@@ -131,8 +135,7 @@ class CertifiedRadius(Readout):
         return request
 
     def rows_wanted(self, request: Request) -> int:
-        """The certificate assumes the worst of all other rows."""
-        return 4 * first_guess(request)
+        return certificate.MORE_ROWS * first_guess(request)
 
 
 class Measures(Readout):

@@ -177,7 +177,7 @@ class Scales(_Evidence):
         if plan is None or (wide := _wide_plan(options, bank)) is None:
             return None
 
-        def scales(found: Found) -> fused.Results:
+        def scales(found: Found, some: Tensor) -> fused.Results:
             estimate, verdicts, _ = answer(plan, found, torch.float64)
             targets, (_, _, weights) = posed(wide, found, others := np.empty_like(verdicts))
             both = _scaled(estimate.numpy(), targets, weights, self.spread.numpy())
@@ -211,7 +211,7 @@ class Plausible(_Evidence):
             return None
         least = math.log(-self.limit) if self.limit < 0 else -math.inf
 
-        def inside(found: Found) -> fused.Results:
+        def inside(found: Found, some: Tensor) -> fused.Results:
             logs, verdicts, _ = answer(wide, found, torch.float64)
             return torch.from_numpy(logs.numpy() >= least), verdicts
 
@@ -231,7 +231,7 @@ class Remoteness(Nearest):
     def usual(
         self, queries: Tensor, bank: Support, options: Options, general: fused.General
     ) -> Tensor | None:
-        def mean(found: Found) -> fused.Results:
+        def mean(found: Found, some: Tensor) -> fused.Results:
             return torch.from_numpy(found.distances.mean(1)), np.zeros(len(found.distances))
 
         wanted = min(self.count, bank.targets.shape[0])

@@ -120,6 +120,18 @@ def test_the_kernels_give_the_sets_intervals_and_novelty_of_the_tensors(seed):
     torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-6)
 
 
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
+def test_the_kernels_give_the_certified_radius_of_the_tensors(seed):
+    problems = (drawn(seed + 1000 * turn) for turn in range(99))
+    options, (keys, labels, weights), queries = next(p for p in problems if "num_classes" in p[0])
+    # With these labels, many a query finds no row of another class.
+    labels = (keys[:, 0] > keys[:, 0].mean()).long() if seed % 4 < 2 else labels
+    head = layer_for(options, (keys, labels, weights))
+    with on_tensors():
+        expected = head.certified_radius(queries)
+    torch.testing.assert_close(head.certified_radius(queries), expected)
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -142,6 +154,7 @@ def test_common_options_need_no_tensors(options):
     with mock.patch.object(entry, "_general", side_effect=AssertionError):
         head(queries).sum().backward()
         (head.predict_set if count else head.predict_interval)(queries), head.novelty(queries)
+        assert not count or head.certified_radius(queries).shape == (50,)
         with torch.no_grad():
             assert torch.equal(head.solve(queries).gamma, head.solve(queries[None]).gamma[0])
     assert queries.grad.isfinite().all() and all(p.grad != 0 for p in head.parameters())

@@ -100,11 +100,11 @@ def read(
     bank: Support,
     options: Options,
     general: General,
-    reader: Callable[[Found], Results],
+    reader: Callable[[Found, Tensor], Results],
     first_wanted: int,
     numbers: float,
 ) -> Tensor | None:
-    """What `reader` makes of the nearest rows, if it holds so many numbers for each.
+    """What `reader` makes of some queries' nearest rows, if it holds so many numbers for each.
 
     That is on the CPU, with no gradient and no hidden row. Otherwise it is None.
     """
@@ -113,7 +113,7 @@ def read(
         if wanted > MOST_ROWS or not 0 < some.shape[0] * wanted * numbers <= MOST_NUMBERS:
             return None
         searched = found_for(some, rows, options, wanted, radii)
-        return searched and reader(searched[0])
+        return searched and reader(searched[0], some)
 
     is_plain = bank.checked and not (bank.hides_rows or torch.is_grad_enabled())
     if not (is_plain and _is_usual(queries, bank, options) and arrays.on_host(queries)):
