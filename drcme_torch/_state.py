@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from ._bank.bank import Bank
-from ._bank.checkpoint import StoredLayer, as_stored, read_layer
+from ._bank.checkpoint import StoredLayer, as_stored, calibrated_options, read_layer
 from ._bank.packed import EXTRA_STATE
 from ._bank.processes import Mode
 from ._bank.rows import Schema
 from ._bank.stored import check_kind
 from ._engine.rule import k_of, rho_of
 from ._inputs.options import NAMES, Options, check_count
-from ._inputs.settings import Settings, Values, as_names, learnt_unit, storable
+from ._inputs.settings import PARAMETER, Settings, Values, are_same, as_names, learnt_unit, storable
 from ._learning.memory import Memory
 from ._learning.plateau import off_the_plateau
 from ._learning.prototypes import Prototypes
@@ -68,11 +68,7 @@ class LayerState(nn.Module):
         """The options in force, with loaded, tuned and learnt values."""
         if not (self._learnt or self._given_parameters):
             return self._fixed
-        values = {
-            name: self._on_host(f"given_{name}")
-            for name in self._given_parameters
-            if name not in self._settings.tuned and getattr(self._fixed, name) is not None
-        }
+        values = {name: self._on_host(f"given_{name}") for name in self._parameters_in_force()}
         for unit in self._learnt:
             values[unit] = self._on_host(f"log_{unit}").double().clamp(-LOG_LIMIT, LOG_LIMIT).exp()
         if self.training and "rho_spacing" in self._learnt:
@@ -111,6 +107,7 @@ class LayerState(nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Refuse a checkpoint before any of it is loaded."""
         own = [name for name, _ in self.named_parameters(recurse=False)]
+        saved = dict(state)
         stored, schema = read_layer(state, prefix, own), self.bank.schema
         if stored is not None:
             state[prefix + EXTRA_STATE] = stored
@@ -121,6 +118,17 @@ class LayerState(nn.Module):
             self._start_learnt(
                 [unit for unit in self._learnt if f"{prefix}log_{unit}" not in state]
             )
+            self._keep_calibration(state, saved, prefix)
+
+    def _keep_calibration(self, state: dict[str, Any], saved: dict[str, Any], prefix: str) -> None:
+        """This layer may hold the same settings in another form, such as fixed and not learnt."""
+        bank = state.get(entry := f"{prefix}bank.{EXTRA_STATE}")
+        if bank is None or (known := bank.calibration) is None or known.settings == self._described:
+            return
+        options = calibrated_options(saved, prefix, known)
+        if options is not None and are_same(options, _plain_values(self.options)):
+            known = known._replace(settings=self._described, learnt=self._setting_values())
+            state[entry] = bank._replace(calibration=known)
 
     def _after_loading(self, stored: StoredLayer) -> Settings:
         stored.check_widths(self.bank.schema)
@@ -133,9 +141,13 @@ class LayerState(nn.Module):
         self.bank.schema = self.bank.schema.under(options)
         self._settings, self._fixed = settings, options
         self._by_mode = options.exact(), options.in_training()
-        in_force = {name: getattr(options, name) for name in NAMES} | {"decay": options.power}
-        in_force |= dict.fromkeys(self._learnt + self._given_parameters, "parameter")
-        self._described = json.dumps(storable(in_force), sort_keys=True)
+        parameters = dict.fromkeys(self._learnt + self._parameters_in_force(), PARAMETER)
+        self._described = json.dumps(_plain_values(options) | parameters, sort_keys=True)
+
+    def _parameters_in_force(self) -> list[str]:
+        """The options that were given as parameters, unless tuning has replaced them."""
+        given = (name for name in self._given_parameters if name not in self._settings.tuned)
+        return [name for name in given if getattr(self._fixed, name) is not None]
 
     @property
     def _is_hf_initialized(self) -> bool:
@@ -194,3 +206,7 @@ class LayerState(nn.Module):
         for parameter in self.parameters() if prototypes else self._setting_parameters():
             value = value + 0 * parameter.sum().to(value)
         return value
+
+
+def _plain_values(options: Options) -> Values:
+    return storable({name: getattr(options, name) for name in NAMES} | {"decay": options.power})

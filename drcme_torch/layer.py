@@ -32,7 +32,7 @@ from ._inputs.options import (
     named_options,
 )
 from ._inputs.request import Support
-from ._inputs.settings import Settings
+from ._inputs.settings import Settings, without
 from ._learning import calibration
 from ._learning.criterion import Criterion, Reduction
 from ._learning.error_rate import with_rho_by_errors
@@ -388,7 +388,10 @@ class DRCMELayer(LayerState):
         with torch.no_grad():
             grid = complete_grid(axes, options, scored.fewest_usable(), self._learnt)
         tuning = best_of(scored, scored.chosen(rows, max_rows), options, grid, score, progress)
-        self._configure(replace(self._settings, tuned=tuning.best))
+        held = [
+            n for n in self._parameters_in_force() if n not in axes and len(grid.get(n, ())) == 1
+        ]
+        self._configure(replace(self._settings, tuned=without(tuning.best, held)))
         self._start_learnt()
         return tuning
 
@@ -423,9 +426,9 @@ class DRCMELayer(LayerState):
         check_count("max_rows", max_rows)
         bank, learnt = self.bank.snapshot, [float(p) for p in self._setting_parameters()]
         scored = self._scored("calibrate", bank, queries, targets)
-        scored = scored.subset(scored.chosen(None, max_rows))
+        scored, options = scored.subset(scored.chosen(None, max_rows)), self._judging(scored)
         with torch.inference_mode(False), torch.no_grad():
-            bank.calibration = calibration.fitted(scored, self.options, self._described, learnt)
+            bank.calibration = calibration.fitted(scored, options, self._described, learnt)
 
     @through_cpu
     @torch.no_grad()
@@ -506,7 +509,7 @@ class DRCMELayer(LayerState):
             tensor(17)
         """
         scored = self._scored("audit", self.bank.snapshot, None, None)
-        return calibration.suspicion(scored, self.options)
+        return calibration.suspicion(scored, self._judging(scored))
 
     def add_classes(self, n: int) -> None:
         """Make room for `n` more classes, numbered after the old ones, and keep all else.
@@ -553,12 +556,10 @@ class DRCMELayer(LayerState):
         """Whether the settings are those that were calibrated. Parameters change without notice."""
         if known.settings != self._described:
             return False
-        if (values := self._setting_values()) is not None:
-            return values == known.learnt
-        holds: bool | Tensor = True
-        for parameter, value in zip(self._setting_parameters(), known.learnt, strict=True):
-            holds = holds & (parameter.double() == value).all()
-        return holds
+        if (values := self._setting_values()) == known.learnt:
+            return True
+        holds = known.was_made_with(self._setting_parameters())
+        return holds if values is None else bool(holds)
 
     def _promise(self, call: str, queries: Tensor) -> tuple[Tensor, Support, Options, Calibration]:
         """What a call that rests on the calibration needs, all from one state of the bank."""
@@ -576,6 +577,11 @@ class DRCMELayer(LayerState):
         if self.bank.is_shard:
             raise ValueError(f"{call} needs an unsharded bank: load its state_dict into one")
         return scored_rows(call, bank, self.bank.schema, self.options, queries, targets)
+
+    def _judging(self, scored: Scored) -> Options:
+        """Tuning on held-out rows may choose more rows than leave-one-out has."""
+        k = self._settings.tuned.get("k")
+        return self.options.changed({} if k is None else {"k": min(k, scored.fewest_usable())})
 
     def _support(
         self,

@@ -16,6 +16,7 @@ from ._engine.entry import run
 from ._engine.readouts import Nearest
 from ._inputs.options import NAMES, Options, check_count
 from ._inputs.request import Support
+from ._learning.copies import distinct_rows
 from ._learning.grid import complete_grid
 from .layer import DRCMELayer
 
@@ -99,7 +100,7 @@ class _Estimator(BaseEstimator):
         )
         if not weights.any():
             raise ValueError("sample_weight must have at least one weight above zero")
-        rows, self._places = _distinct_rows(keys, targets.numpy(), weights > 0)
+        rows, self._places = distinct_rows(keys, targets.numpy(), weights > 0)
         kept = self._places >= 0
         weights = np.bincount(self._places[kept], weights[kept])
         self._all_keys = None if len(rows) == len(keys) else torch.tensor(keys, device="cpu")
@@ -143,26 +144,6 @@ class _Estimator(BaseEstimator):
 
     def _targets(self, y: ndarray) -> Tensor:
         return torch.from_numpy(y.astype(np.float64, order="C"))
-
-
-def _distinct_rows(keys: ndarray, targets: ndarray, used: ndarray) -> tuple[ndarray, ndarray]:
-    """The rows to keep, and for each given row its place among them, or -1.
-
-    Where features are continuous, equal rows can only be copies. They become one heavier row, so
-    that none is judged by its own copy. On discrete features they are separate observations.
-    """
-    rows, places = np.flatnonzero(used), np.full(len(used), -1)
-    places[rows] = np.arange(len(rows))
-    if len(np.unique(keys[rows, 0] + 1j * keys[rows, -1])) == len(rows):  # Quick, and usual.
-        return rows, places
-    table = np.column_stack([keys[rows], targets[rows]]) + 0.0
-    as_bytes = table.view(np.dtype((np.void, table.strides[0])))[:, 0]
-    _, first, inverse = np.unique(as_bytes, return_index=True, return_inverse=True)
-    continuous = np.diff(np.sort(keys[rows[first]], 0), axis=0).all(0)
-    if continuous.sum() < 2:
-        return rows, places
-    places[rows] = first.argsort().argsort()[inverse]
-    return rows[np.sort(first)], places
 
 
 class DRCMEClassifier(ClassifierMixin, _Estimator):

@@ -1,5 +1,6 @@
 """A layer's own entry in a checkpoint, of either format version. `docs/checkpoints.md` lists it."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,10 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._inputs.options import NAMES, NUMBERS, RHO_UNITS, Options
-from .._inputs.settings import Settings, Values, merged, without
+from .._inputs.settings import PARAMETER, Settings, Values, merged, without
 from .packed import EXTRA_STATE, pack, unpack
 from .rows import Schema
 from .stored import take_bank
+from .table import Calibration
 
 _VERSION_1_TUNED = ("gamma", "k", "rho", "rho_ratio", "rho_spacing", "theta")
 
@@ -62,6 +64,19 @@ def read_layer(state: dict[str, Any], prefix: str, own: Sequence[str]) -> Stored
             fixed[unit] = math.exp(state.pop(f"{prefix}log_{unit}"))
             fixed["decay"] = Options(**merged(stored.given or {}, stored.tuned)).power
     return stored._replace(tuned=merged(stored.tuned, fixed))
+
+
+def calibrated_options(state: dict[str, Any], prefix: str, known: Calibration) -> Values | None:
+    """As plain values. None if the checkpoint's parameters have changed since that calibration."""
+    kinds = prefix + "given_", prefix + "log_"
+    saved = [state[kind + unit] for kind in kinds for unit in sorted(_parameter_units(state, kind))]
+    if len(saved) != len(known.learnt) or not known.was_made_with(saved):
+        return None
+    stored = read_layer(dict(state), prefix, ())
+    values = {} if stored is None else stored.tuned
+    return {
+        n: values.get(n) if v == PARAMETER else v for n, v in json.loads(known.settings).items()
+    }
 
 
 def constructor_arguments(state: dict[str, Any], named: Values, prefix: str) -> dict[str, Any]:

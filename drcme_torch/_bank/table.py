@@ -38,6 +38,13 @@ class Calibration(NamedTuple):
     distances: Tensor  # (n,), ascending: for novelty.
     spread: Tensor  # (m,): the typical deviation of the bank's targets.
 
+    def was_made_with(self, parameters: list[Tensor]) -> bool | Tensor:
+        """Whether these still hold the learnt values, as nearly as their dtype can."""
+        holds: bool | Tensor = True
+        for parameter, value in zip(parameters, self.learnt, strict=True):
+            holds = holds & (parameter == parameter.new_full((), value)).all()
+        return holds
+
 
 class Snapshot:
     """One state of a table, with what is known of it. Its rows never change.

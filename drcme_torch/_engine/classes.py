@@ -11,6 +11,8 @@ from . import formulas
 from .neighbourhood import Neighbourhood
 from .solution import Solution, packed
 
+WEIGHTED_TIE = 1e-10  # Sums of weighted rows that are this close are equal.
+
 
 class Votes(NamedTuple):
     """Class probabilities, in the slots of a tally. Each class without a slot has `rest`."""
@@ -58,7 +60,7 @@ def votes(neighbourhood: Neighbourhood, sums: Tally | None = None) -> Votes:
     fixed = probabilities.detach()
     best = fixed.amax(1, keepdim=True)
     if (fixed > best * (1 - formulas.LEAD)).sum() > len(fixed):
-        winner = _tie_winner(fixed >= best * (1 - 1e-14), sums, neighbourhood)
+        winner = _tie_winner(fixed, sums, neighbourhood)
         runner_up = fixed.scatter(1, winner, 0).amax(1, keepdim=True)
         lift = formulas.lift(best, runner_up)
         probabilities = probabilities.scatter_add(1, winner, lift) / (1 + lift)
@@ -114,12 +116,15 @@ def _risk(sums: Tally, answer: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _tie_winner(tied: Tensor, sums: Tally, neighbourhood: Neighbourhood) -> Tensor:
+def _tie_winner(chances: Tensor, sums: Tally, neighbourhood: Neighbourhood) -> Tensor:
     """Of the tied classes, the one with more weight in reach, then the nearest row, then rows."""
     distances, zeros = neighbourhood.distances, torch.zeros_like(sums.in_reach)
     nearest = (zeros + FAR).scatter_reduce(1, sums.slots, distances, "amin")
     total = zeros.scatter_add(1, sums.slots, distances * neighbourhood.membership[1])
-    for cost in (-sums.in_reach, nearest, total):
-        cost = cost.where(tied, torch.inf)
-        tied = cost == cost.amin(1, keepdim=True)
+    # The rounding in balanced weights depends on the class of a row that is left out.
+    slack = 0 if neighbourhood.row_weights is None else WEIGHTED_TIE
+    tied = chances >= chances.amax(1, keepdim=True) * (1 - 1e-14 - slack)
+    for cost, room in (-sums.in_reach, slack), (nearest, 0), (total, slack):
+        least = cost.where(tied, torch.inf).amin(1, keepdim=True)
+        tied &= cost <= least + room * least.abs()
     return tied.int().argmax(1, keepdim=True)

@@ -11,6 +11,7 @@ from .options import NUMBERS, RIVALS, Options
 
 Values = dict[str, Any]
 CALLABLE = "callable"  # Stands in a checkpoint for a function.
+PARAMETER = "parameter"  # And in a calibration for a setting that may be learnt.
 
 
 def merged(*sources: Mapping[str, Any]) -> Values:
@@ -29,18 +30,27 @@ def without(values: Mapping[str, Any], names: Any) -> Values:
 
 def storable(values: Mapping[str, Any]) -> Values:
     """As JSON values. The back end decides no answer, so it is left out."""
-    plain = {name: _plain(value) for name, value in values.items() if name != "backend"}
+    plain = {name: as_plain(value) for name, value in values.items() if name != "backend"}
     return {n: v[0] if n in NUMBERS and isinstance(v, list) else v for n, v in plain.items()}
 
 
-def _plain(value: Any) -> Any:
+def are_same(first: Values, second: Values) -> bool:
+    """Of storable values. A learnt one is kept as a float32 logarithm, which rounds it."""
+    pairs = ((first.get(name), second.get(name)) for name in first.keys() | second.keys())
+    return all(
+        math.isclose(a, b, rel_tol=1e-6) if type(a) is type(b) is float else a == b
+        for a, b in pairs
+    )
+
+
+def as_plain(value: Any) -> Any:
     if callable(value):
         return CALLABLE
     if isinstance(value, torch.Tensor) and value.is_meta:
         return None
     if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    return [_plain(item) for item in value] if isinstance(value, (list, tuple)) else value
+        return as_plain(value.tolist())
+    return [as_plain(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 @dataclass(frozen=True)

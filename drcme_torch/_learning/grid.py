@@ -6,6 +6,7 @@ from typing import Any
 
 from .._engine.rule import k_of, rho_of
 from .._inputs.options import GAMMA_UNITS, RHO_UNITS, THETA_UNITS, Options
+from .._inputs.settings import as_plain
 
 Grid = dict[str, list[Any]]
 
@@ -51,7 +52,7 @@ def complete_grid(
 
 
 def _as_list(values: Any) -> list[Any]:
-    values = values.tolist() if hasattr(values, "tolist") else values
+    values = as_plain(values)
     return list(values) if isinstance(values, Sequence) else [values]
 
 

@@ -88,7 +88,8 @@ def _training_losses(
     estimate = None if prototypes is None else prototypes(points, options)
     if estimate is None:
         _warn_of_lone_rows(targets, options)
-    if not criterion.memory and not _needs_solver(options):
+    solves = _needs_solver(head, options)
+    if not (criterion.memory or solves):
         as_mean = criterion.reduction == "mean" and criterion.weight is None
         usual = fused_loss.losses_of(points, targets, tags, estimate, options, as_mean)
         if usual is not None:
@@ -103,7 +104,7 @@ def _training_losses(
         else:  # The short last batch of an epoch must not meet that of the epoch before.
             head._memory = Memory()
     tags = torch.arange(len(points), device=points.device) if tags is None else tags
-    losses = criterion.weighted(_in_parts(points, targets, tags, options, crowd), targets)
+    losses = criterion.weighted(_in_parts(points, targets, tags, options, solves, crowd), targets)
     if estimate is None:
         return losses
     if options.num_classes is None:
@@ -112,19 +113,29 @@ def _training_losses(
 
 
 def _in_parts(
-    points: Tensor, targets: Tensor, tags: Tensor, options: Options, crowd: Rows | None
+    points: Tensor,
+    targets: Tensor,
+    tags: Tensor,
+    options: Options,
+    solves: bool,
+    crowd: Rows | None,
 ) -> Tensor:
     count = math.ceil(len(points) / MAX_PEERS)
     if count == 1:
-        return _peer_losses(points, targets, tags, options, crowd)
+        return _peer_losses(points, targets, tags, options, solves, crowd)
     parts = zip(*(column.tensor_split(count) for column in (points, targets, tags)), strict=True)
     return torch.cat(
-        [checkpoint(_peer_losses, *part, options, use_reentrant=False) for part in parts]
+        [checkpoint(_peer_losses, *part, options, solves, use_reentrant=False) for part in parts]
     )
 
 
 def _peer_losses(
-    points: Tensor, targets: Tensor, tags: Tensor, options: Options, crowd: Rows | None = None
+    points: Tensor,
+    targets: Tensor,
+    tags: Tensor,
+    options: Options,
+    solves: bool,
+    crowd: Rows | None = None,
 ) -> Tensor:
     """`crowd` is the batch followed by earlier rows, where those are peers too."""
     if options.smoothing is not None and options.smoothing == 0:
@@ -134,7 +145,7 @@ def _peer_losses(
     else:
         every = _soft_losses(crowd["keys"], crowd["targets"], crowd["tags"], options)
         losses = of_the_batch(every, len(points))
-    if _needs_solver(options):
+    if solves:
         losses = losses + SOLVER_WEIGHT * terms.solver_errors(points, targets, tags, options)
     return losses
 
@@ -145,9 +156,11 @@ def _soft_losses(points: Tensor, targets: Tensor, tags: Tensor, options: Options
     return term(Peers(points, tags, options), targets) if usual is None else usual
 
 
-def _needs_solver(options: Options) -> bool:
+def _needs_solver(head: DRCMELayer, options: Options) -> bool:
     """Whether the layer has something that only its own estimate can bring into the loss."""
     learns = any(getattr(getattr(options, name), "requires_grad", False) for name in SETTINGS)
+    # Under `no_grad` the options do not show it, and the loss must be the same there.
+    learns |= any(getattr(head, f"log_{unit}").requires_grad for unit in head._learnt)
     return learns or options.backend == "socp" or bool(options.levels or options.loss_fn)
 
 

@@ -77,7 +77,11 @@ def best_of(
         desc="tuning", total=total, unit_scale=True, disable=not progress, leave=False
     ) as bar:
         read = _Scores(options, grid, scored.targets, _measure(score, options), bar.update)
-        scores = run(scored.queries, scored.support, options, read).mean(0)
+        scores = run(scored.queries, scored.support, options, read)
+    if options.balanced:  # Or the large classes would choose, and undo the balance.
+        _, classes, counts = scored.targets.unique(return_inverse=True, return_counts=True)
+        scores = scores * (len(rows) / (len(counts) * counts[classes].to(scores)))[:, None]
+    scores = scores.mean(0)
     scores = scores.view(*sizes[:2], -1, sizes[2]).mT.reshape(sizes)
     if not scores.isfinite().any() or scores.isnan().any():
         raise ValueError(
@@ -121,7 +125,7 @@ class _Scores(Readout):
                     if setting.num_classes
                     else regression.estimate_with(local, moving.theta, moving.target_radius)
                 )
-                scores.append(self.measure(answer, targets).double().view(len(targets), -1).mean(1))
+                scores.append(_by_row(self.measure(answer, targets), len(targets)))
                 if setting.on_empty == "raise" and local.stranded is not None:
                     scores[-1] = torch.full_like(scores[-1], math.inf)
             self.advance(len(targets) * len(self.movements))
@@ -148,6 +152,16 @@ class _Scores(Readout):
                 usable = usable.double().expand(len(request), 1)
                 widest |= {"k": usable.clamp_max(2 * gamma), rho_unit: None, "rho_ratio": rho - 1}
         return replace(request, options=request.options.changed(widest))
+
+
+def _by_row(scores: Any, count: int) -> Tensor:
+    scores = torch.as_tensor(scores)
+    if scores.shape[:1] != (count,):
+        raise ValueError(
+            f"score must give a value for each of {count} rows, got shape {tuple(scores.shape)}: "
+            "for a loss of torch's, use reduction='none'"
+        )
+    return scores.double().reshape(count, -1).mean(1)
 
 
 def _measure(score: str | TensorFunction | None, options: Options) -> Measure:

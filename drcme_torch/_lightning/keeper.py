@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from .._bank.bank import Bank
 from .._bank.encoding import evaluating
 from ..layer import DRCMELayer
-from . import checkpoints, weights
+from . import checkpoints, untuned, weights
 from .checkpoints import State
 from .isolation import undisturbed
 from .source import Source, batch_hooks
@@ -35,6 +35,8 @@ class Keeper:
         self._fitted_on = module.trainer.world_size if self.training else None
         self._hooks = batch_hooks(module.trainer)
         self._trained_on: Source | None = None
+        if self.training and options.tune:
+            untuned.restore(self.head)
 
     @property
     def head(self) -> DRCMELayer:
@@ -124,7 +126,7 @@ class Keeper:
         if not self.training:
             self.refresh()
             if not module.trainer.strategy.broadcast(self._stale(state)):
-                self._write(checkpoint, head, {})
+                self._write(checkpoint, head, self._untuned())
                 return
         with weights.borrowed(module, state):
             if self.training:
@@ -133,12 +135,13 @@ class Keeper:
             if not self.training:  # The model in the user's hands keeps the bank of its weights.
                 self._fill(saved.bank, source)
             self._finish(saved)
-            untuned = head.state_dict() if self.training and self.options.tune else {}
-            resume = {name: untuned[name] for name in untuned if not name.startswith("bank.")}
-            self._write(checkpoint, saved, resume)
+            self._write(checkpoint, saved, self._untuned())
 
     def _write(self, checkpoint: State, saved: DRCMELayer, resume: State) -> None:
         checkpoints.write_head(checkpoint, self.module, self.head, saved.state_dict(), resume)
+
+    def _untuned(self) -> State:
+        return untuned.of(self.head) if self.options.tune else {}
 
     def _stale(self, state: State) -> bool:
         return not len(self.head.bank) or weights.digest(self.module, state) != self.filled_from
@@ -146,7 +149,7 @@ class Keeper:
     def _finish(self, head: DRCMELayer) -> None:
         if self.options.tune:
             with undisturbed(self.module):
-                head.tune(progress=False)
+                untuned.tune(head)
         if source := self._held_out:
             self._fill(rows := self._spare_bank(), source)
             with undisturbed(self.module):

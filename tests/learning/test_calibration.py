@@ -259,3 +259,62 @@ def test_a_parameter_for_each_query_that_left_its_calibrated_value_gives_plain_p
     head.calibrate()
     rho.data = torch.full((4,), 0.2)
     torch.testing.assert_close(head(queries), plain)
+
+
+def _rho(value=0.2):
+    return {"decay": 2, "rho_spacing": torch.nn.Parameter(torch.tensor(value))}
+
+
+@pytest.mark.parametrize(
+    ("saved", "loading"),
+    [
+        (_rho(), {}),
+        (_rho(), _rho(0.7)),
+        ({"learn": ["rho"]}, {}),
+        ({"learn": ["rho", "gamma"], "gamma": 9.0, "rho": 0.3}, {}),
+        ({"decay": 2, "rho_spacing": 0.2}, {"decay": 2, "rho_spacing": 0.2, "learn": ["rho"]}),
+        ({}, {"decay": 2}),
+        ({"k": 5}, {"k": 5.0}),
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_the_same_settings_in_another_form_keep_the_calibration(saved, loading):
+    head, queries = filled(*clustered(200), num_classes=5, **saved), clustered(9)[0]
+    head.calibrate()
+    other = DRCMELayer(6, num_classes=5, **loading).eval()
+    other.load_state_dict(head.state_dict(), strict=False)
+    for layer in other, DRCMELayer.from_state_dict(other.state_dict()):
+        torch.testing.assert_close(layer(queries), head(queries), atol=1e-5, rtol=1e-5)
+        assert torch.equal(layer.novelty(queries), head.novelty(queries))
+    for parameter in head.parameters():
+        parameter += 0.01
+        other = DRCMELayer(6, num_classes=5)
+        other.load_state_dict(head.state_dict())
+        with pytest.raises(RuntimeError, match="needs a calibration"):
+            other.novelty(queries)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cast_that_rounds_rho_keeps_the_calibration(dtype):
+    head, queries = filled(*clustered(200), num_classes=5, learn=["rho"]), clustered(9)[0]
+    head.calibrate()
+    expected = head(queries).exp()
+    torch.testing.assert_close(head.to(dtype)(queries).exp(), expected, atol=5e-3, rtol=0)
+    assert head.predict_set(queries).any()
+
+
+def test_tuning_a_parameter_again_ends_the_calibration():
+    head = filled(*clustered(200), num_classes=5, **_rho())
+    head.tune(rho_spacing=[0.1], progress=False)
+    head.calibrate()
+    head.tune(rho_spacing=[0.9], progress=False)
+    with pytest.raises(RuntimeError, match="needs a calibration"):
+        head.novelty(torch.zeros(6))
+
+
+@pytest.mark.parametrize("rare", range(20, 40, 3))
+def test_a_tie_of_balanced_classes_tells_nothing_of_the_row_that_is_left_out(rare):
+    labels = (torch.arange(600) < rare).long()
+    head = filled(torch.zeros(600, 2), labels, num_classes=2, balanced=True)
+    assert not head(torch.zeros(600, 2), ids=range(600)).argmax(1).any()

@@ -181,3 +181,11 @@ def test_real_targets_take_no_class_arguments_and_ignore_no_value():
     assert head.loss(points, targets, reduction="none").all()
     with pytest.raises(ValueError, match="need num_classes"):
         head.loss(points, targets, label_smoothing=0.1)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_loss_of_a_learnt_rho_is_the_same_without_gradients(mode):
+    head, points, targets = DRCMELayer(3, learn=["rho"]), torch.randn(64, 3), torch.randn(64)
+    expected = head.loss(points, targets).item()
+    with mode():
+        assert head.loss(points, targets).item() == pytest.approx(expected)

@@ -134,3 +134,38 @@ def test_a_tiny_bank_can_be_tuned(case, rows):
     case = Case(case.name, rows=rows)
     head = case.layer()
     assert head.tune(progress=False).scores.isfinite().all() and head(case.queries).isfinite().all()
+
+
+def test_balanced_classes_count_alike_in_the_score():
+    labels = (torch.arange(300) < 20).long()
+    keys = torch.randn(300, 3) + labels[:, None]
+    head = DRCMELayer(3, num_classes=2, balanced=True).eval()
+    head.bank.add(keys, labels, ids=range(300))
+    score = head.tune(k=[25], decay=[2], score="error", progress=False).scores.item()
+    wrong = (head(keys, ids=range(300)).argmax(1) != labels).double()
+    assert score == pytest.approx((wrong[:20].mean() + wrong[20:].mean()).item() / 2)
+
+
+@pytest.mark.parametrize("axes", [{}, {"k": [torch.tensor(5), torch.tensor(20)]}], ids=str)
+def test_a_parameter_that_is_held_goes_on_learning(axes):
+    rho, keys = torch.nn.Parameter(torch.tensor(0.2)), torch.randn(200, 3)
+    head = DRCMELayer(3, decay=2, rho_spacing=rho)
+    head.bank.add(keys, keys[:, 0] + torch.randn(200))
+    head.tune(**axes, progress=False)
+    head(torch.randn(9, 3)).sum().backward()
+    assert rho.grad != 0 and head.options.rho_spacing is rho
+
+
+def test_a_k_from_held_out_rows_leaves_room_for_leave_one_out():
+    head = DRCMELayer(3)
+    head.bank.add(torch.randn(20, 3), torch.randn(20), groups=torch.arange(20) // 8)
+    head.tune(queries=torch.randn(9, 3), targets=torch.randn(9), k=[20], progress=False)
+    head.calibrate()
+    assert head.audit().isfinite().all() and head.predict_interval(torch.randn(3)).isfinite().all()
+
+
+def test_a_score_of_the_whole_batch_is_refused():
+    head = DRCMELayer(3)
+    head.bank.add(torch.randn(20, 3), torch.randn(20))
+    with pytest.raises(ValueError, match="each of 20 rows.*reduction='none'"):
+        head.tune(score=torch.nn.functional.l1_loss, progress=False)

@@ -197,6 +197,22 @@ def test_the_model_and_its_checkpoints_are_tuned(tmp_path, averaging):
         assert_same_head(tuned.head, plain.head)
 
 
+@pytest.mark.parametrize("from_file", [False, True])
+def test_more_training_after_a_fit_starts_from_the_untuned_settings(tmp_path, from_file):
+    def twice(tune):
+        run, model = trainer(RefreshBank(tune=tune)), Model(learn=["rho"])
+        run.fit(model, loader())
+        run.save_checkpoint(path := tmp_path / f"{tune}.ckpt")
+        model, path = (Model(learn=["rho"]), path) if from_file else (model, None)
+        trainer(RefreshBank(tune=tune), max_epochs=3).fit(model, loader(), ckpt_path=path)
+        return model
+
+    tuned, plain = twice(True), twice(False)
+    plain.head.tune(progress=False)
+    assert_same_head(tuned.head, plain.head)
+    torch.testing.assert_close(tuned.encoder.state_dict(), plain.encoder.state_dict())
+
+
 @pytest.mark.parametrize("averaging", [False, True])
 def test_the_model_and_its_checkpoints_are_calibrated_after_tuning(tmp_path, averaging):
     class Scaled(Model):

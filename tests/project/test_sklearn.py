@@ -80,6 +80,44 @@ def test_copies_do_not_judge_each_other_but_repeats_of_discrete_features_count()
     assert DRCMEClassifier().fit(bits, bits.sum(1) % 2).score(bits, bits.sum(1) % 2) == 1
 
 
+MEASURED = {
+    "three decimals": X.round(3),
+    "one decimal": np.c_[X, X[::-1]].round(1),
+    "one feature": X[:, :1],
+    "float32": (X + 1000).astype(np.float32),
+    "some shared keys": np.r_[X[:5], X[:-5]],
+    "beside categories": np.c_[X[:, 0] > 0, X[:, 1], X[:, 2].round()],
+}
+CODES = RNG.integers(5, size=(3000, 3))
+COUNTED = {
+    "ratings": CODES,
+    "one-hot": np.eye(5)[CODES].reshape(3000, -1),
+    "sparse bits": RNG.random((3000, 40)) < 0.03,
+    "years": RNG.integers(18, 80, (3000, 1)),
+    "skewed counts": RNG.poisson(np.exp(X[:, :2])),
+    "uneven levels": np.array([0, 1, 2, 10, 100])[CODES],
+}
+
+
+@pytest.mark.parametrize("name", MEASURED)
+@pytest.mark.parametrize("model", [DRCMERegressor, DRCMEClassifier])
+def test_the_copies_in_a_bootstrap_sample_become_weights(name, model):
+    keys, targets = MEASURED[name], NUMBERS if model is DRCMERegressor else WORDS
+    rows = np.random.default_rng(1).integers(1000, size=1000)
+    head = model(tune=False).fit(keys[rows], targets[rows]).head_
+    assert len(head.bank) <= len(set(rows)) and head.bank.weights.sum() == 1000
+
+
+@pytest.mark.parametrize("name", COUNTED)
+@pytest.mark.parametrize("noisy", [False, True])
+def test_rows_that_are_equal_by_chance_stay_apart(name, noisy):
+    keys = COUNTED[name].astype(float)
+    labels = (keys @ np.arange(1, keys.shape[1] + 1) + noisy * (NUMBERS > 1)) % 3
+    # A column that repeats another makes the table look finer than it is.
+    keys = np.c_[keys, np.log1p(keys)] if noisy else keys
+    assert len(DRCMEClassifier(tune=False).fit(keys, labels).head_.bank) == 3000
+
+
 def test_held_out_rows_recalibrate_and_unknown_labels_are_named():
     model = DRCMEClassifier().fit(X[:500], WORDS[:500])
     assert model.calibrate(X[500:505], WORDS[500:505]).predict_set(X[:9], 0.9).all()
