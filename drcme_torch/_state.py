@@ -44,16 +44,16 @@ class LayerState(nn.Module):
         check_count("in_features", in_features)
         if out_features is not None:
             check_count("out_features", out_features)
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features, self.out_features = int(in_features), out_features and int(out_features)
         settings = Settings(named=named)
         options = settings.options()
-        schema = Schema(in_features, out_features).under(options)
+        names = as_names(learn)
+        schema = Schema(self.in_features, self.out_features, "prototypes" in names).under(options)
         self._awaits_values = like.is_meta
 
         self._given_parameters = [name for name in named if isinstance(named[name], nn.Parameter)]
         for name in self._given_parameters:
             self.register_parameter(f"given_{name}", named[name])
-        names = as_names(learn)
         self._learnt = [learnt_unit(name, options) for name in names if name != "prototypes"]
         for unit in self._learnt:
             self.register_parameter(f"log_{unit}", nn.Parameter(like.new_empty(())))
@@ -112,6 +112,8 @@ class LayerState(nn.Module):
         if stored is not None:
             state[prefix + EXTRA_STATE] = stored
             schema = schema.under(self._after_loading(stored).options())
+        if self.prototypes is not None:
+            self.prototypes.check_fit(state.get(prefix + "prototypes.keys"))
         self.bank._read(state, prefix + "bank.", schema)
         super()._load_from_state_dict(state, prefix, *rest)
         if stored is not None:

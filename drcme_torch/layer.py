@@ -215,6 +215,10 @@ class DRCMELayer(LayerState):
         rows = keys, targets, ids, groups, mask, weights
         if not self.training:
             return self._estimate(queries, *rows)
+        if torch.compiler.is_exporting():
+            raise RuntimeError(
+                "a layer that answers from rows exports only in eval(): call it first"
+            )
         return self._with_parameters(
             operator.untraced(self._estimate)(queries, *rows), prototypes=True
         )

@@ -53,7 +53,7 @@ class Bank(nn.Module):
             if distributed == "sharded":
                 raise ValueError("a sharded bank takes no capacity: its rows have no common order")
         self.schema, self.distributed = schema, distributed
-        self.capacity = self._named_capacity = capacity
+        self.capacity = self._named_capacity = capacity and int(capacity)
         # An empty tensor with the layer's device, and the least precision that keys are kept in.
         self._like = checks.widened(like)
         self._table = Table(self._no_rows())

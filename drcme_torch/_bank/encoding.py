@@ -44,7 +44,7 @@ def fields(batch: Any, unpack: Callable[[Any], Any] | None) -> Sequence[Any]:
 
 @contextlib.contextmanager
 def evaluating(encoder: Callable[[Any], Tensor]) -> Iterator[None]:
-    """Put the encoder in `eval()`; for a plain function, each module that it calls."""
+    """Put the encoder in `eval()`; for a function, any module that it calls or is a method of."""
     modes: dict[nn.Module, bool] = {}
     thread = threading.get_ident()
 
@@ -58,6 +58,8 @@ def evaluating(encoder: Callable[[Any], Tensor]) -> Iterator[None]:
             switch(encoder)
         else:
             stack.enter_context(nn.modules.module.register_module_forward_pre_hook(switch))
+            if isinstance(owner := getattr(encoder, "__self__", None), nn.Module):
+                switch(owner)
         try:
             yield
         finally:

@@ -1,6 +1,6 @@
 """What a row of a bank may hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ class Schema:
 
     width: int
     out_features: int | None
+    has_prototypes: bool = False  # The bank's answers then have the shape of theirs.
     num_classes: int | None = None
     bounds: tuple[float, ...] | None = None
 
@@ -30,7 +31,7 @@ class Schema:
             if options.num_classes is not None:
                 raise ValueError("got both out_features and num_classes: give only one of them")
         bounds = None if options.bounds is None else tuple(options.bounds)
-        return Schema(self.width, self.out_features, options.num_classes, bounds)
+        return replace(self, num_classes=options.num_classes, bounds=bounds)
 
     def check_widths(self, name: str, vectors: Tensor | None, targets: Tensor) -> None:
         """Raise a `ValueError` unless vectors and their targets have the layer's widths."""
@@ -64,6 +65,8 @@ class Schema:
         checks.check_vectors("keys", keys)
         checks.check_targets(targets, self.num_classes, self.bounds)
         targets = checks.widened(targets) if targets.is_floating_point() else targets.long()
+        if self.has_prototypes:
+            targets = targets.reshape(len(keys), *[self.out_features] if self.out_features else [])
         rows = {"keys": checks.widened(keys), "targets": targets}
         for name in ("ids", "groups"):
             if given.get(name) is not None:

@@ -1,8 +1,10 @@
 """Columns of rows that are added to and edited without a copy of the keys."""
 
 import contextlib
+import pickle
 import threading
 from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,7 @@ from .._inputs.request import Support, Totals
 from .._search.index import Index
 from .ids import Positions
 from .rows import Rows, check_alike, check_unique
-from .window import Window
+from .window import Window, dtype_for_both
 
 # The keys are packed again once the disused ones are this share of the rows.
 DISUSED_SHARE = 0.25
@@ -107,7 +109,6 @@ class Table:
         self.adopt(rows, calibration)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned process receives tensors through shared memory, so they must stay alive here.
         state = self.trimmed()
         return Table, (state.rows, state.calibration)
 
@@ -183,14 +184,15 @@ class Table:
             old, columns = self.snapshot.taken(positions), dict(self._columns)
             slots, self._appends = self.snapshot.key_slots, 0
             for name, new in changed.items():
-                if torch.equal(old[name], new):
+                dtype = dtype_for_both(old[name], new)
+                if torch.equal(old[name].to(dtype), new.to(dtype)):
                     continue
                 if name == "keys" and self._has_room_for(new):
                     slots = self._slots().index_put((positions,), self._next_slots(len(new)))
                     columns[name] = columns[name].extended(new)
                     continue
                 picks, slots = (slots, None) if name == "keys" else (None, slots)
-                dtype = torch.promote_types(old[name].dtype, new.dtype)
+                dtype = dtype_for_both(columns[name].rows, new)
                 columns[name] = Window.of(columns[name].rows, picks, dtype=dtype)
                 columns[name].rows[positions] = new.to(dtype)
             self._publish(columns, slots)
@@ -248,3 +250,7 @@ class Table:
             rows = self.snapshot.rows
             self._positions = Positions(rows["ids"].tolist() if "ids" in rows else [])
         return self._positions
+
+
+# By value. Torch would move the rows to shared memory, and free what a kernel may be reading.
+ForkingPickler.register(Table, lambda table: (pickle.loads, (pickle.dumps(table),)))

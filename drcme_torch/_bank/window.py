@@ -12,6 +12,13 @@ GROWTH = 1.5
 LEAST_ROOM = 1 / 64
 
 
+def dtype_for_both(old: Tensor, new: Tensor) -> torch.dtype:
+    """Where torch would choose float32, large integers need float64."""
+    dtype = torch.promote_types(old.dtype, new.dtype)
+    whole = (rows for rows in (old, new) if dtype is torch.float32 and rows.dtype is torch.int64)
+    return torch.float64 if any((rows.float().long() != rows).any() for rows in whole) else dtype
+
+
 class Window(NamedTuple):
     """A row is never overwritten, so what a forward pass has read is there for its backward."""
 
@@ -47,14 +54,14 @@ class Window(NamedTuple):
         return self.storage[self.start : self.stop]
 
     def has_room_for(self, new: Tensor) -> bool:
-        is_as_precise = torch.promote_types(self.storage.dtype, new.dtype) == self.storage.dtype
+        is_as_precise = dtype_for_both(self.storage, new) == self.storage.dtype
         return is_as_precise and self.stop + len(new) <= len(self.storage)
 
     def extended(self, new: Tensor, leaving: int = 0) -> Window:
         """With the new rows after the others, and without the first `leaving`."""
         window = self._replace(start=self.start + leaving)
         if not self.has_room_for(new):
-            kept, dtype = window.rows, torch.promote_types(self.storage.dtype, new.dtype)
+            kept, dtype = window.rows, dtype_for_both(self.storage, new)
             size = max(int((len(kept) + len(new)) * (1 + LEAST_ROOM)), int(GROWTH * len(kept)))
             window = Window.of(kept, size=size, dtype=dtype)
         # Through `.data`, or autograd would think that the rows it has saved were changed.

@@ -15,12 +15,17 @@ Computation = Callable[[Request], Sequence[Tensor]]
 
 def recomputed(compute: Computation, request: Request) -> Sequence[Tensor]:
     """`compute(request)`, with gradients."""
+    tensors: list[Tensor] = []
+    request.mapped(lambda tensor: tensors.append(tensor) or tensor)  # type: ignore[func-returns-value]
     if callable(request.options.distance) or request.options.loss_fn is not None:
         # Only a recorded graph finds a callable's own parameters. It is not the rule because its
         # small nodes pin the freed blocks around them, so that the heap grows with every chunk.
-        return checkpoint(compute, request, use_reentrant=False, preserve_rng_state=False)
-    tensors: list[Tensor] = []
-    request.mapped(lambda tensor: tensors.append(tensor) or tensor)  # type: ignore[func-returns-value]
+        return checkpoint(
+            lambda *_: compute(request),
+            *tensors,  # So that a write to one of them raises an error.
+            use_reentrant=False,
+            preserve_rng_state=False,
+        )
     return _Recomputed.apply(compute, request, *tensors)
 
 

@@ -115,6 +115,10 @@ def check_targets(
     if bounds is not None:
         targets = _signed(targets)
         outside = (targets < bounds[0]) | (targets > bounds[1])
+        if outside.any():  # A target that was clamped in a narrower dtype may be a little outside.
+            ends = torch.tensor([*map(float, bounds)], dtype=torch.float64, device=targets.device)
+            for dtype in torch.float32, torch.float16, torch.bfloat16:
+                outside &= ~torch.isin(targets.double(), ends.to(dtype).double())
         refuse(name, targets, outside, f"within bounds={tuple(bounds)}")
 
 

@@ -33,6 +33,8 @@ def laid_out(queries: Tensor, support: Support, options: Options) -> Request:
         if support.mask.dtype != torch.bool:
             raise ValueError(f"mask must be bool (True: may be used), got {support.mask.dtype}")
         mask = _per_row("mask", support.mask, shape, rows)
+        if support.keys is None and not checks.all_finite(queries):
+            queries = queries.where(support.mask, 0)
         if support.mask.shape == row_shape and not support.checked:
             support = _without_padding(support, options)
     _check_values(queries, support, options)
@@ -153,6 +155,8 @@ def _without_padding(support: Support, options: Options) -> Support:
     filler = min(max(0, least), most)
     kept = mask if targets.ndim == mask.ndim else mask[..., None]
     keys = None if keys is None else keys.where(mask[..., None], 0)
+    if (weights := support.weights) is not None and weights.shape == mask.shape:
+        support = replace(support, weights=weights.where(mask, 0))
     return replace(support, keys=keys, targets=targets.where(kept, filler))
 
 

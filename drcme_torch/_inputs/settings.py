@@ -67,7 +67,11 @@ class Settings:
 
     def options(self) -> Options:
         """The options in force, checked."""
-        options = Options(**merged(self.given, self.tuned))
+        values = merged(self.given, self.tuned)
+        for name in {"quantile", "bounds"} & values.keys():  # A compiler cannot read arrays.
+            plain = as_plain(values[name])
+            values[name] = tuple(plain) if isinstance(values[name], tuple) else plain
+        options = Options(**values)
         options.check()
         for name in NUMBERS:
             value = getattr(options, name)

@@ -29,10 +29,14 @@ def calibrated(logs: Tensor, calibration: Calibration) -> Tensor:
     count = logs.shape[-1]
     if count == 1:
         return logs
-    power, fit = float(calibration.power), (calibration.doubt, *calibration.shift)
-    if logs.is_cpu and not (logs.requires_grad or torch.compiler.is_compiling()):
+    power: Value = calibration.power
+    fit: tuple[Value, ...] = calibration.doubt, *calibration.shift
+    if torch.compiler.is_compiling():  # As numbers, each new calibration would compile again.
+        one = logs.new_ones((), dtype=torch.float64)
+        power, fit = one * power, tuple(one * number for number in fit)
+    elif logs.is_cpu and not logs.requires_grad:
         rows = logs.numpy().reshape(-1, count, copy=False)
-        launch(_calibrate_each, len(rows), rows, power, fit, work=4 * rows.size)
+        launch(_calibrate_each, len(rows), rows, float(power), fit, work=4 * rows.size)
         return logs
     best, answer = logs.max(-1, keepdim=True)
     tempered = (power * (logs - best)).exp().scatter(-1, answer, 0)
@@ -53,7 +57,7 @@ def _mixture(
     doubt, by_odds, by_lead, constant = fit
     scale, floor = (1 - doubt) / (1 + others), doubt / count
     top, rest, second = scale + floor, others * scale + doubt - floor, runner_up * scale + floor
-    top = top * (top / rest) ** by_odds * (top / second) ** by_lead * math.exp(constant)
+    top = top * (top / rest) ** by_odds * (top / second) ** by_lead * math.e**constant
     top = at_least(top, second * (1 + 4 * LEAD))
     return top / (top + rest), scale / (top + rest), floor / (top + rest)
 

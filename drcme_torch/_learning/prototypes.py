@@ -53,6 +53,14 @@ class Prototypes(nn.Module):
         fresh = self.keys.mean(0).expand(count, -1)
         self.keys = nn.Parameter(torch.cat([self.keys, fresh]), self.keys.requires_grad)
 
+    def check_fit(self, stored_keys: Tensor | None) -> None:
+        """Raise a `ValueError` for a checkpoint's keys that have another shape."""
+        if stored_keys is not None and stored_keys.shape != self.keys.shape:
+            raise ValueError(
+                f"the checkpoint has prototypes of shape {tuple(stored_keys.shape)}, but the layer "
+                f"has {tuple(self.keys.shape)}: build it with DRCMELayer.from_state_dict"
+            )
+
     def forward(self, queries: Tensor, options: Options) -> Tensor:
         """Log-probabilities or estimates for (..., D) queries, in float32 or float64."""
         if not self.training and not torch.compiler.is_compiling():

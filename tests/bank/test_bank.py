@@ -1,7 +1,9 @@
 import copy
 import io
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pytest
 import torch
 from cases import Case
@@ -225,3 +227,72 @@ def test_adding_copies_each_row_a_constant_number_of_times():
         copied += len(head.bank) * (head.bank.keys.data_ptr() != storage)
         storage = head.bank.keys.data_ptr()
     assert copied < 4 * 2000
+
+
+def test_a_layer_goes_to_another_process_without_moving_its_rows(case):
+    head = copy.deepcopy(case.layer())
+    address = head.bank.keys.data_ptr()
+    twin = pickle.loads(ForkingPickler.dumps(head))
+    assert head.bank.keys.data_ptr() == address and not head.bank.targets.is_shared()
+    assert torch.equal(twin(case.queries), head(case.queries))
+
+
+@pytest.mark.parametrize("num_classes", [None, 3])
+def test_rows_may_move_to_shared_memory_before_the_backward_pass(num_classes):
+    head, queries = DRCMELayer(4, num_classes=num_classes), torch.randn(9, 4, requires_grad=True)
+    head.bank.add(torch.randn(3000, 4), torch.randint(3, (3000,)))
+    loss = head(queries).cos().sum()
+    expected = torch.autograd.grad(loss, queries, retain_graph=True)
+    head.bank.keys.share_memory_(), head.bank.targets.share_memory_()
+    # These take the place of what was freed.
+    _others = [torch.zeros(size, dtype=torch.int64) for size in range(3000, 3100)]
+    torch.testing.assert_close(torch.autograd.grad(loss, queries), expected)
+
+
+def test_fill_puts_the_module_of_a_method_in_eval():
+    class Model(nn.Module):
+        def encode(self, inputs):
+            return nn.functional.dropout(inputs, training=self.training)
+
+    model, head, inputs = Model(), DRCMELayer(4), torch.randn(9, 4)
+    head.bank.fill(model.encode, [(inputs, torch.zeros(9))])
+    assert torch.equal(head.bank.keys, inputs) and model.training
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_targets_that_were_clamped_in_a_narrow_dtype_stay_within_the_bounds(dtype):
+    head, keys = DRCMELayer(4, bounds=(-0.1, 0.3)), torch.randn(50, 4)
+    head.bank.add(keys, torch.randn(50).to(dtype).clamp(-0.1, 0.3), ids=range(50))
+    head.double().bank.update(range(50), keys + 1)
+    assert torch.equal(
+        DRCMELayer.from_state_dict(head.state_dict()).bank.targets, head.bank.targets
+    )
+    with pytest.raises(ValueError, match="within bounds"):
+        head.bank.update([0], targets=torch.tensor([0.3001]))
+
+
+def test_numpy_sizes_are_saved():
+    head = DRCMELayer(np.prod((2, 2)), np.int64(3), capacity=np.int32(7))
+    twin = DRCMELayer.from_state_dict(head.state_dict())
+    assert (twin.in_features, twin.out_features, twin.bank.capacity) == (4, 3, 7)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("by_update", [False, True])
+def test_large_integer_targets_survive_beside_float32_ones(first, by_update):
+    head, targets = DRCMELayer(1), [torch.tensor([1_700_000_001]), torch.tensor([1.5])]
+    head.bank.add(torch.zeros(2, 1), targets[first].repeat(2), ids=[0, 1])
+    if by_update:
+        head.bank.update([1], targets=targets[1 - first])
+    else:
+        head.bank.add(torch.zeros(1, 1), targets[1 - first], ids=[2])
+    assert set(head.bank.targets.tolist()) == {1_700_000_001, 1.5}
+
+
+def test_prototypes_of_another_shape_are_refused_before_anything_is_loaded():
+    head = DRCMELayer(4, num_classes=3, learn=["prototypes"])
+    head.bank.add(torch.randn(6, 4), torch.arange(6) % 3)
+    other = DRCMELayer(4, num_classes=5, learn=["prototypes"], distance="cosine")
+    with pytest.raises(ValueError, match="prototypes of shape"):
+        head.load_state_dict(other.state_dict())
+    assert len(head.bank) == 6 and head.options.distance == "euclidean"

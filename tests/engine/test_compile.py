@@ -1,11 +1,12 @@
 import io
 
+import numpy as np
 import pytest
 import torch
 from cases import Case
 from torch import nn
 
-from drcme_torch import drcme
+from drcme_torch import DRCMELayer, drcme
 
 
 @pytest.fixture(autouse=True)
@@ -76,3 +77,32 @@ def test_the_compiler_leaves_the_inside_of_solve_alone(case):
     compiled = torch.compile(head.solve, backend=lambda graph, _: graphs.append(graph) or graph)
     torch.testing.assert_close(compiled(case.queries), head.solve(case.queries))
     assert len(graphs) <= 1
+
+
+def test_a_new_calibration_is_not_compiled_again():
+    head, queries = DRCMELayer(4, num_classes=3).eval(), torch.randn(5, 4)
+    compiled = torch.compile(head, fullgraph=True, dynamic=True, backend="aot_eager")
+    for turn in range(6):
+        head.bank.add(keys := torch.randn(60, 4), (keys[:, 0] + torch.randn(60) > 0).long())
+        head.calibrate()
+        with torch.compiler.set_stance("fail_on_recompile" if turn > 2 else "default"):
+            torch.testing.assert_close(compiled(queries), head(queries))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bounds": (torch.tensor(-9.0), torch.tensor(9.0))},
+        {"quantile": np.linspace(0.1, 0.9, 3)},
+        {"quantile": torch.tensor([0.25, 0.75])},
+    ],
+    ids=str,
+)
+def test_options_that_are_arrays_compile_and_export(options):
+    head, queries = DRCMELayer(4, **options), torch.randn(5, 4)
+    head.bank.add(torch.randn(60, 4), torch.randn(60))
+    with pytest.raises(RuntimeError, match=r"only in eval\(\)"):
+        torch.export.export(head, (queries,))
+    compiled = torch.compile(head.eval(), fullgraph=True, backend="aot_eager")
+    for call in compiled, torch.export.export(head, (queries,)).module():
+        assert torch.equal(call(queries), head(queries))

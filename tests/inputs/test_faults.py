@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drcme_torch import DRCMELayer, drcme, solve, worst_case_risk
+from drcme_torch._engine import widening
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -319,3 +320,26 @@ def test_any_call_gives_a_consistent_solution(
         worst_case_risk(*data, beta, **options), solution.risk, atol=1e-5, rtol=1e-5
     )
     assert torch.autograd.grad(solution.estimate.sum(), data[0])[0].isfinite().all()
+
+
+def test_masked_weights_and_distances_may_hold_anything():
+    distances, targets, weights = torch.rand(5, 60), torch.randn(60), torch.rand(60)
+    mask = torch.arange(60) < 50
+    expected = drcme(
+        distances[:, :50], None, targets[:50], weights=weights[:50], distance="precomputed"
+    )
+    distances[:, 50:], weights[50:] = math.inf, math.nan
+    for own in mask, mask.expand(5, -1):
+        given = weights if own is mask else weights.nan_to_num()
+        found = drcme(distances, None, targets, weights=given, mask=own, distance="precomputed")
+        torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"distance": torch.cdist}], ids=["named", "callable"])
+def test_a_write_before_a_backward_pass_that_searches_again_is_noticed(options, monkeypatch):
+    monkeypatch.setattr(widening, "CHUNK_NUMBERS", 1)
+    queries, targets = torch.randn(5, 4, requires_grad=True), torch.randn(60)
+    estimate = drcme(queries, torch.randn(60, 4), targets, k=9.5, decay=2, **options)
+    targets.neg_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        estimate.sum().backward()

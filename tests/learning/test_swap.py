@@ -215,3 +215,13 @@ def gradients_match_one_process(rank, folder):
 
 def test_two_processes_get_the_gradients_of_one(tmp_path):
     torch.multiprocessing.spawn(gradients_match_one_process, (tmp_path,), nprocs=2)
+
+
+@pytest.mark.parametrize(("outputs", "given"), [((1,), ()), ((), (1,)), ((1,), (1,)), ((), ())])
+def test_the_bank_answers_in_the_shape_of_the_prototypes(outputs, given):
+    head, keys, targets = swapped(4, *outputs), torch.randn(30, 4), torch.randn(30, *given)
+    head.bank.add(keys, targets, ids=range(30))
+    head.bank.update([0], targets=targets[:1])
+    assert head(keys).shape == head.eval()(keys).shape == (30, *outputs)
+    errors = head(keys).flatten() - targets.flatten()
+    torch.testing.assert_close(head.loss(keys, targets), errors.square().mean())

@@ -22,7 +22,7 @@ from ..._search.cpu.exclusions import NO_EXCLUSIONS, Exclusions
 from ..._search.cpu.packing import METRICS
 from ..._search.cpu.pull import pulled
 from ..._search.distances import placed
-from .answer import LARGEST, NOTHING, Found, answer, received, relative
+from .answer import LARGEST, NOTHING, Found, Slopes, answer, received, relative
 from .plan import Plan
 
 
@@ -65,14 +65,15 @@ def answered(
     """The estimates, and the kernel's verdict on each."""
     (found, queries, slots), keys = searched, support.keys
     wants_gradient = needs_gradient(plan, queries, keys)
-    if wants_gradient and plan.num_classes and not support.checked:
-        found = found._replace(targets=_copy(found.targets))  # The backward pass reads them again.
     result, verdicts, slopes = answer(plan, found, dtype, wants_gradient)
     if wants_gradient:
         points = as_array(queries)
         # Of precomputed distances, only the shape and the dtype are kept.
         points = np.broadcast_to(points.flat[0], points.shape) if keys is None else _copy(points)
-        state = result, points, options.distance, slots, slopes
+        labels = None
+        if plan.num_classes:  # They are read again. An array could outlive a tensor's memory.
+            labels = support.targets if support.checked else support.targets.clone()
+        state = result, points, options.distance, slots, slopes, labels
         result = _Answered.apply(queries, keys, plan.rho, state)
     return result, received(verdicts, found.distances)
 
@@ -152,7 +153,11 @@ class _Answered(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        (keys,), (points, distance, slots, slopes) = ctx.saved_tensors, ctx.state
+        (keys,), (points, distance, slots, slopes, labels) = ctx.saved_tensors, ctx.state
+        if labels is not None:
+            slopes = Slopes(
+                slopes.plan, slopes.found._replace(targets=as_array(labels).ravel()), ()
+            )
         by_distances, by_rho = slopes.times(grad)
         if by_rho is not None:
             by_rho = as_tensor(by_rho).sum().to(slopes.plan.rho).view_as(slopes.plan.rho)
