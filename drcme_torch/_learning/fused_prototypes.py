@@ -45,13 +45,12 @@ class Estimate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plain: Plain, points: Tensor, *parameters: Tensor) -> Tensor:
         ctx.save_for_backward(points, *parameters)
-        tensors = points.contiguous(), *parameters
-        array, keys, log_scale, *line = [tensor.numpy(force=True) for tensor in tensors]
-        (count, width), rows = array.shape, len(keys)
+        array, learnt = points.contiguous().numpy(force=True), _arrays(*parameters)
+        (count, width), rows = array.shape, len(learnt[0])
         kept = np.empty((width, count), _FLOAT), np.empty((2, rows + 1, count), _FLOAT)
-        ctx.plain, ctx.inputs = plain, (keys, log_scale, *map(_table, line or _NO_LINE), *kept)
-        output = np.empty((count, *line[0].shape[1:]) if line else (count, rows), _FLOAT)
-        _answer(array, *ctx.inputs, _table(output))
+        ctx.plain, ctx.kept = plain, kept
+        output = np.empty((count, *(parameters[2].shape[1:] if parameters[2:] else [rows])), _FLOAT)
+        _answer(array, *learnt, *kept, _table(output))
         return torch.from_numpy(output)
 
     @staticmethod
@@ -60,12 +59,19 @@ class Estimate(torch.autograd.Function):
         if torch.is_grad_enabled():
             inputs = [t if t.requires_grad else t.detach().requires_grad_() for t in saved]
             return None, *torch.autograd.grad(ctx.plain(*inputs), inputs, grad, create_graph=True)
-        given, (points, kept) = _table(grad.contiguous().numpy()), ctx.inputs[-2:]
+        given, (points, kept) = _table(grad.contiguous().numpy()), ctx.kept
         shapes = given.shape[::-1], kept.shape[1:], points.shape
         grads = [np.empty(tensor.shape, _FLOAT) for tensor in saved]
         scratch = [np.zeros(shape, _FLOAT) for shape in shapes]
-        _pull(*ctx.inputs, given, *scratch, *grads[:3], *map(_table, grads[3:] or _NO_LINE))
+        inputs = *_arrays(*saved[1:]), *ctx.kept
+        _pull(*inputs, given, *scratch, *grads[:3], *map(_table, grads[3:] or _NO_LINE))
         return None, *map(torch.from_numpy, grads)
+
+
+def _arrays(*parameters: Tensor) -> tuple[ndarray, ...]:
+    """Each pass makes its own, since the parameters may move to shared memory in between."""
+    keys, log_scale, *line = [tensor.numpy(force=True) for tensor in parameters]
+    return keys, log_scale, *map(_table, line or _NO_LINE)
 
 
 def _table(array: ndarray) -> ndarray:

@@ -238,14 +238,15 @@ def test_a_layer_goes_to_another_process_without_moving_its_rows(case):
 
 
 @pytest.mark.parametrize("num_classes", [None, 3])
-def test_rows_may_move_to_shared_memory_before_the_backward_pass(num_classes):
-    head, queries = DRCMELayer(4, num_classes=num_classes), torch.randn(9, 4, requires_grad=True)
+@pytest.mark.parametrize("learn", [[], ["prototypes"]], ids=str)
+def test_a_layer_may_move_to_shared_memory_before_the_backward_pass(num_classes, learn):
+    head = DRCMELayer(4, num_classes=num_classes, learn=learn)
     head.bank.add(torch.randn(3000, 4), torch.randint(3, (3000,)))
-    loss = head(queries).cos().sum()
+    loss = head(queries := torch.randn(9, 4, requires_grad=True)).cos().sum()
     expected = torch.autograd.grad(loss, queries, retain_graph=True)
-    head.bank.keys.share_memory_(), head.bank.targets.share_memory_()
-    # These take the place of what was freed.
-    _others = [torch.zeros(size, dtype=torch.int64) for size in range(3000, 3100)]
+    tensors = head.bank.keys, head.bank.targets, *head.parameters()
+    sizes = [tensor.share_memory_().untyped_storage().nbytes() for tensor in tensors]
+    _in_the_freed_memory = [torch.zeros(size, dtype=torch.uint8) for size in 50 * sizes]
     torch.testing.assert_close(torch.autograd.grad(loss, queries), expected)
 
 
