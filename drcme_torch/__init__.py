@@ -6,5 +6,5 @@ from ._learning.tuning import Tuning
 from .functional import drcme, solve, worst_case_risk
 from .layer import DRCMELayer
 
-__version__ = "0.5.6"
+__version__ = "0.5.7"
 __all__ = ["Bank", "DRCMELayer", "Solution", "Tuning", "drcme", "solve", "worst_case_risk"]

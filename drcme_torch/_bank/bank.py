@@ -166,8 +166,7 @@ class Bank(nn.Module):
 
         def encoded() -> Rows:
             table = Table(self._no_rows())
-            batches = encode(encoder, loader, self.device, unpack)
-            for batch in processes.without_padding(loader, batches):
+            for batch in encode(encoder, processes.without_padding(loader), self.device, unpack):
                 table.append(self._checked(self.schema.flattened(batch, ignore_index)))
             return table.snapshot.rows
 
@@ -319,7 +318,9 @@ class Bank(nn.Module):
 
     def _new_rows(self, make: Callable[[], Rows]) -> Rows:
         """The rows to add here: every process's for a replicated bank, and its own for a shard."""
-        return processes.rows_of_shard(make) if self.is_shard else self._replicated(make)
+        if self.is_shard:
+            return self._placed(processes.rows_of_shard(make))
+        return self._replicated(make)
 
     def _replicated(self, make: Callable[[], Rows]) -> Rows:
         """Where the bank is replicated, the rows of every process; else this one's."""

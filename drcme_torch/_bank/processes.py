@@ -1,18 +1,23 @@
 """Exchanges between the processes of `torch.distributed`. Every rank must make the same calls."""
 
+import copy
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from tqdm import tqdm
 
 from .rows import Rows, check_alike
 
 Mode = Literal["replicated", "sharded", "local"]
 PIECE_BYTES = 2**24
+ROUNDING = (
+    1e-4  # Of the keys' spread. An encoder's result may depend so much on the rest of its batch.
+)
 
 
 def active(mode: str) -> bool:
@@ -65,9 +70,7 @@ def made_everywhere(make: Callable[[], Rows]) -> Rows:
 def rows_of_all(make: Callable[[], Rows]) -> Rows:
     """The rows that every rank makes, on the CPU. Rows that they all make alike count once."""
     rows = made_everywhere(make)
-    if given_alike(rows) and dist.get_rank() > 0:
-        rows = {name: column[:0] for name, column in rows.items()}
-    return joined(rows)
+    return joined(_of_first_rank(rows) if given_alike(rows) else rows)
 
 
 def rows_of_shard(make: Callable[[], Rows]) -> Rows:
@@ -75,8 +78,13 @@ def rows_of_shard(make: Callable[[], Rows]) -> Rows:
     rows = made_everywhere(make)
     if not given_alike(rows):
         return rows
-    order = rows["ids"].argsort() if "ids" in rows else slice(None)
-    return own_share({name: column[order] for name, column in rows.items()})
+    if "ids" not in rows:  # The ranks may have them in different orders.
+        return own_share(joined(_of_first_rank(rows)))
+    return own_share({name: column[rows["ids"].argsort()] for name, column in rows.items()})
+
+
+def _of_first_rank(rows: Rows) -> Rows:
+    return {name: column[:0] for name, column in rows.items()} if dist.get_rank() else rows
 
 
 def joined(rows: Rows) -> Rows:
@@ -99,14 +107,37 @@ def joined(rows: Rows) -> Rows:
 
 
 def given_alike(rows: Rows) -> bool:
-    """Whether every rank holds these same rows: then they are one set, not a set for each rank."""
-    columns = list(rows.values())
-    if "ids" in rows:  # Order and keys may then differ, as shuffling and augmentation make them.
-        columns = [rows[name][rows["ids"].argsort()] for name in ("ids", "targets")]
+    """Whether every rank holds these rows, in any order: then they are one set, not one a rank."""
+    if "ids" in rows:  # The keys may then differ, as augmentation makes them.
+        return _are_equal([rows[name][rows["ids"].argsort()] for name in ("ids", "targets")])
+    if not _are_equal([c.sort(0).values for name, c in rows.items() if name != "keys"]):
+        return False
+    if not len(rows["keys"]):
+        return True
+    own = _projected(rows)
+    spread, gap = (own - own.median()).abs().median(), own.diff(prepend=own[:1]).median()
+    errors = (torch.stack(gather_objects(own)) - own).abs().amax(0)
+    # Two samples of tight clusters are close too, but not beside the gaps between their rows.
+    return all(
+        gather_objects(bool(errors.max() <= ROUNDING * spread and errors.median() <= gap / 10))
+    )
+
+
+def _are_equal(columns: list[Tensor]) -> bool:
     digest = hashlib.sha256()
     for column in columns:
         digest.update(column.cpu().contiguous().numpy().data.cast("B") if len(column) else b"")
     return len(set(gather_objects(digest.digest()))) == 1
+
+
+def _projected(rows: Rows) -> Tensor:
+    """A number for each row, ascending: its key along a direction, stretched by its target."""
+    keys, targets = (rows[name].reshape(len(rows[name]), -1) for name in ("keys", "targets"))
+    places = []
+    for column in keys, targets:
+        direction = torch.arange(1, column.shape[1] + 1, device=keys.device).double().square().cos()
+        places.append(torch.cat([part.double() @ direction for part in column.split(2**14)]).cpu())
+    return (places[0] * (2 + places[1].sin())).sort().values
 
 
 def own_share(rows: Rows) -> Rows:
@@ -115,18 +146,28 @@ def own_share(rows: Rows) -> Rows:
     return {name: column.tensor_split(world)[dist.get_rank()] for name, column in rows.items()}
 
 
-def without_padding(loader: Any, batches: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """The loader's batches, less the examples that its sampler repeats to even out the ranks."""
-    is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler) if is_indexed else None
+def without_padding(loader: Iterable[Any]) -> Iterable[Any]:
+    """The loader, less the example that its sampler may repeat to even out the ranks."""
+    inner = loader.iterable if isinstance(loader, tqdm) else loader
+    if not isinstance(inner, DataLoader) or isinstance(inner.dataset, IterableDataset):
+        return loader
+    sampler: Any = getattr(inner.batch_sampler, "sampler", inner.sampler)
     if not isinstance(sampler, DistributedSampler):
-        yield from batches
-        return
+        return loader
     # The sampler deals its indices out in turn, after padding them at the end.
-    left = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    for batch in batches:
-        yield {name: column[:left] for name, column in batch.items() if column is not None}
-        left = max(0, left - len(batch["keys"]))
+    count = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    if len(indices := list(sampler)) <= count:
+        return loader
+    batches = [list(batch) for batch in inner.batch_sampler or ()]
+    for batch in reversed(batches):
+        if indices[-1] in batch:
+            batch.remove(indices[-1])
+            break
+    trimmed = copy.copy(inner)  # An example may give any number of rows, so it must not be read.
+    vars(trimmed).update(sampler=indices[:count], persistent_workers=False, _iterator=None)
+    if inner.batch_sampler is not None:
+        vars(trimmed).update(batch_sampler=[batch for batch in batches if batch])
+    return trimmed
 
 
 def gather_objects(own: Any) -> list[Any]:

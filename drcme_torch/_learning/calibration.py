@@ -29,7 +29,7 @@ LEAST_TRUST = 1e-6  # Above 0, so that an audit's second pass meets the same row
 
 def fitted(scored: Scored, options: Options, settings: str, learnt: list[float]) -> Calibration:
     """From the scores of rows whose targets are known."""
-    spread = typical_deviation(scored.support.targets).flatten()
+    spread = _spread(scored)
     read = Judged(scored.targets, spread)
     distances, misfits, *votes = run(scored.queries, scored.support, _lenient(options), read)
     correction = best_correction(options.num_classes, *votes) if options.num_classes else (1, 0, [])
@@ -77,11 +77,17 @@ def novelty(
 def suspicion(scored: Scored, options: Options) -> Tensor:
     """Judge each row by the others, and then again with less weight on the suspects among them."""
     queries, targets, support = scored
-    read = Suspicion(targets, typical_deviation(targets).flatten())
+    read = Suspicion(targets, _spread(scored))
     (first,) = run(queries, support, _lenient(options), read)
     trust = (-first).exp().clamp_min(LEAST_TRUST)
     support = replace(support, weights=trust * (1 if support.weights is None else support.weights))
     return run(queries, support, _lenient(options), read)[0].to(queries.dtype)
+
+
+def _spread(scored: Scored) -> Tensor:
+    counted = scored.counted(scored.support.targets)
+    # With no such row, the search raises the error.
+    return typical_deviation(counted if len(counted) else scored.support.targets).flatten()
 
 
 def _limits(calibration: Calibration, coverage: float) -> Tensor:

@@ -63,8 +63,8 @@ class Estimate(torch.autograd.Function):
         shapes = given.shape[::-1], kept.shape[1:], points.shape
         grads = [np.empty(tensor.shape, _FLOAT) for tensor in saved]
         scratch = [np.zeros(shape, _FLOAT) for shape in shapes]
-        inputs = *_arrays(*saved[1:]), *ctx.kept
-        _pull(*inputs, given, *scratch, *grads[:3], *map(_table, grads[3:] or _NO_LINE))
+        arrays = *_arrays(*saved[1:]), *ctx.kept
+        _pull(*arrays, given, *scratch, *grads[:3], *map(_table, grads[3:] or _NO_LINE))
         return None, *map(torch.from_numpy, grads)
 
 
@@ -75,7 +75,7 @@ def _arrays(*parameters: Tensor) -> tuple[ndarray, ...]:
 
 
 def _table(array: ndarray) -> ndarray:
-    return array[:, None] if array.ndim == 1 else array
+    return array if array.ndim == 2 else array.reshape(len(array), math.prod(array.shape[1:]))
 
 
 @compiled_with_nan

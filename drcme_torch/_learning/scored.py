@@ -22,10 +22,17 @@ class Scored(NamedTuple):
 
     def fewest_usable(self) -> int:
         """The fewest rows that any query is answered from."""
-        weights, tags = self.support.weights, self.support.key_tags
-        usable = len(self.support.targets) if weights is None else int((weights > 0).sum())
-        hidden = 0 if tags is None else int(tags.unique(return_counts=True)[1].max())
-        return max(1, usable - hidden)
+        tags = self.support.key_tags
+        hidden = (
+            0
+            if tags is None
+            else max(self.counted(tags).unique(return_counts=True)[1].tolist(), default=0)
+        )
+        return max(1, len(self.counted(self.support.targets)) - hidden)
+
+    def counted(self, column: Tensor) -> Tensor:
+        """A column of the support, without the rows of weight 0."""
+        return column if self.support.weights is None else column[self.support.weights > 0]
 
     def chosen(self, rows: Any, max_rows: int) -> Tensor:
         """The positions that `rows` selects, or a seeded sample of the rows that have weight."""
@@ -65,6 +72,8 @@ def scored_rows(
             raise ValueError(f"{call} needs a bank of keys with at least two rows, or queries")
         queries, targets = support.keys, support.targets
         tags = bank.rows.get("groups", torch.arange(len(bank), device=queries.device))
+        if (tags == tags[0]).all():
+            raise ValueError(f"{call} leaves out each row's group, but the bank has only one group")
         support = replace(support, key_tags=tags, query_tags=tags)
     else:
         checks.check_tensor("queries", queries)

@@ -45,15 +45,18 @@ def _bracketed(risk: Risk, left: Tensor, right: Tensor, options: Options) -> tup
     least, most = options.bounds or (-math.inf, math.inf)
     middle = (left + right) / 2
     margin = torch.where(right > left, right - left, middle.abs().where(middle != 0, 1)) / 64
-    inner = risk(middle)
+    inner, before, after = risk(middle), margin, margin
     for _ in range(MAX_DOUBLINGS):
-        first, last = (left - margin).clamp_min(least), (right + margin).clamp_max(most)
-        open_left = (risk(first) <= inner) & (first > least)
-        open_right = (risk(last) < inner) & (last < most)
+        # Each end goes only as far as it must, since a loss may overflow beyond.
+        first, last = (left - before).clamp_min(least), (right + after).clamp_max(most)
+        at_first, at_last = risk(first), risk(last)
+        open_left = (at_first <= inner) & (first > least)
+        open_right = (at_last < inner) & (last < most)
         if not (open_left | open_right).any():
             return first, last
         left, right = first.where(open_left, left), last.where(open_right, right)
-        margin = margin * (1 + (open_left | open_right))
+        before, after = before * (1 + open_left), after * (1 + open_right)
+        inner = at_first.where(open_left, at_last.where(open_right, inner))
     raise ValueError("loss_fn has no lowest minimiser in beta: check the loss, or give bounds")
 
 

@@ -50,6 +50,7 @@ OPTIONS: dict[str, tuple[dict[str, Any], str | None]] = {
     "`novelty`": ({}, "novelty"),
     "`solve`, classes": (CLASSES, "solve"),
     "`solve`, scalar": ({}, "solve"),
+    "`solve`, scalar, with a gradient that is not used": ({}, "solve"),
     "`solve`, ten outputs": ({"out_features": 10}, "solve"),
     "`certified_radius`": (CLASSES, "certified_radius"),
 }
@@ -106,6 +107,8 @@ def options(device: str = "cpu") -> Iterator[Row]:
         cells = []
         for batch in batches:
             pair = (as_call(each, queries[:batch], is_trained) for each in heads)
+            if name.endswith("not used"):
+                pair = (partial(each, queries[:batch].clone().requires_grad_()) for each in heads)
             own, other = side_by_side(*pair, seconds=0.05)
             cells.append(f"{own:.2f} ({other / own:.2g}×)")
         yield name, *cells

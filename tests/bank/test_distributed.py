@@ -1,5 +1,7 @@
 """Two real processes, over gloo on the loopback interface."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from cases import Case, join_two_ranks
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from tqdm import tqdm
 
 from drcme_torch import DRCMELayer
 from drcme_torch._bank import processes
@@ -91,6 +94,32 @@ def replicated_banks_stay_identical(rank, folder):
             assert sorted(whole.bank.ids.tolist()) == list(range(45))
 
 
+def a_fill_stores_each_row_once(rank, folder):
+    inputs, targets, _ = dataset().tensors
+    sentences = TensorDataset(inputs.view(9, 5, 4), targets.view(9, 5))
+    sampler, own = DistributedSampler(sentences), torch.Generator().manual_seed(rank)
+    loaders = [DataLoader(sentences, size, sampler=sampler) for size in (None, 1, 2, 3)]
+    loaders += tqdm(loaders[-1], disable=True), DataLoader(sentences, 2, True, generator=own)
+    for mode, loader in itertools.product(("replicated", "sharded"), loaders):
+        head = DRCMELayer(4, distributed=mode)
+        head.bank.fill(
+            lambda keys: keys * (1 + 1e-7 * rank),
+            loader,
+            unpack=lambda batch: (batch[0].view(-1, 4), batch[1].flatten()),
+        )
+        whole = DRCMELayer.from_state_dict(head.state_dict(), distributed="local")
+        assert torch.equal(whole.bank.targets.sort().values, targets.sort().values)
+    # The same keys and the same labels, but not the same pairs; then the same labels alone.
+    head = DRCMELayer(4, num_classes=2)
+    head.bank.add(inputs[:2], torch.tensor([rank, 1 - rank]))
+    head.bank.add(inputs[rank:44:2], torch.arange(22) % 2)
+    head.bank.add(
+        inputs[rank:44:2].double() + 1e7 * torch.arange(22)[:, None].remainder(2),
+        torch.arange(22) % 2,
+    )
+    assert len(head.bank) == 92
+
+
 def a_sharded_bank_answers_like_a_whole_one(rank, folder):
     for name in ("scalar", "classes", "ball"):
         for options in ({}, {"k": 2, "rho_ratio": 1.5}):
@@ -125,6 +154,7 @@ def work(rank, folder):
         every_parameter_is_used_under_a_loss_on_the_output,
         a_distributed_checkpoint_holds_the_whole_bank,
         replicated_banks_stay_identical,
+        a_fill_stores_each_row_once,
         a_sharded_bank_answers_like_a_whole_one,
     ):
         torch.manual_seed(0)

@@ -239,3 +239,12 @@ def test_descent_on_the_risk_reaches_the_estimate():
             (slope,) = torch.autograd.grad(worst_case_risk(*data, beta).sum(), beta)
             beta = (beta - slope / (2 * step)).detach().requires_grad_()
         torch.testing.assert_close(beta, drcme(*data), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("size", [0.01, 1, 4, 30])
+def test_a_poisson_loss_gives_the_log_of_the_mean(size):
+    counts, keys = size * torch.tensor([2.0, 3.0, 4.0]).double(), torch.arange(3.0)[:, None]
+    estimate = drcme(
+        keys[0], keys, counts, k=3, rho=0, loss_fn=lambda y, beta: beta.exp() - y * beta
+    )
+    assert estimate.item() == pytest.approx(math.log(3 * size), abs=1e-8)

@@ -318,3 +318,25 @@ def test_a_tie_of_balanced_classes_tells_nothing_of_the_row_that_is_left_out(rar
     labels = (torch.arange(600) < rare).long()
     head = filled(torch.zeros(600, 2), labels, num_classes=2, balanced=True)
     assert not head(torch.zeros(600, 2), ids=range(600)).argmax(1).any()
+
+
+def test_rows_of_weight_zero_change_no_tuning_interval_or_audit():
+    (keys, targets), place, results = noisy(500), torch.arange(500), []
+    targets, groups = targets.where(place < 200, -9999), place.clamp_max(200)
+    for rows in slice(200), slice(None):
+        head = DRCMELayer(2).eval()
+        head.bank.add(
+            keys[rows], targets[rows], groups=groups[rows], weights=1.0 * (place < 200)[rows]
+        )
+        scores = head.tune(progress=False).scores
+        head.calibrate()
+        results.append((scores, head.predict_interval(keys[-9:]), head.audit()[:200]))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("call", ["tune", "calibrate", "audit"])
+def test_a_bank_of_one_group_cannot_judge_itself(call):
+    head = DRCMELayer(2)
+    head.bank.add(*noisy(9), groups=[4] * 9)
+    with pytest.raises(ValueError, match=f"{call} leaves out each row's group"):
+        getattr(head, call)()

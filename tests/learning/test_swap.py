@@ -225,3 +225,13 @@ def test_the_bank_answers_in_the_shape_of_the_prototypes(outputs, given):
     assert head(keys).shape == head.eval()(keys).shape == (30, *outputs)
     errors = head(keys).flatten() - targets.flatten()
     torch.testing.assert_close(head.loss(keys, targets), errors.square().mean())
+
+
+def test_one_output_takes_several_quantiles():
+    head, points = swapped(3, 1, quantile=[0.1, 0.9]), torch.randn(20, 3)
+    results = []
+    for layer in head, copy.deepcopy(head).double():
+        (output := layer(points.to(layer.prototypes.keys))).cos().sum().backward()
+        results.append([output, *(parameter.grad for parameter in layer.parameters())])
+    torch.testing.assert_close(*results, check_dtype=False, atol=1e-4, rtol=1e-4)
+    assert output.shape == (20, 2, 1) and head.loss(points, points[:, :1]).isfinite()
