@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +17,16 @@ from ._bank.rows import Schema
 from ._bank.stored import check_kind
 from ._engine.rule import k_of, rho_of
 from ._inputs.options import NAMES, Options, check_count
-from ._inputs.settings import PARAMETER, Settings, Values, are_same, as_names, learnt_unit, storable
+from ._inputs.settings import (
+    GIVEN,
+    LEARNT,
+    Settings,
+    Values,
+    are_same,
+    as_names,
+    learnt_unit,
+    storable,
+)
 from ._learning.memory import Memory
 from ._learning.plateau import off_the_plateau
 from ._learning.prototypes import Prototypes
@@ -101,7 +111,7 @@ class LayerState(nn.Module):
         return StoredLayer([self.in_features, self.out_features], given, tuned).packed()
 
     def set_extra_state(self, state: Any) -> None:
-        self._configure(self._after_loading(as_stored(state)))
+        self._configure(self._after_loading(as_stored(state), self._parameters, ""))
         self._memory = Memory()
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
@@ -111,9 +121,9 @@ class LayerState(nn.Module):
         stored, schema = read_layer(state, prefix, own), self.bank.schema
         if stored is not None:
             state[prefix + EXTRA_STATE] = stored
-            schema = schema.under(self._after_loading(stored).options())
+            schema = schema.under(self._after_loading(stored, state, prefix).options())
         if self.prototypes is not None:
-            self.prototypes.check_fit(state.get(prefix + "prototypes.keys"))
+            self.prototypes.check_fit(state, prefix + "prototypes.")
         self.bank._read(state, prefix + "bank.", schema)
         super()._load_from_state_dict(state, prefix, *rest)
         if stored is not None:
@@ -125,25 +135,32 @@ class LayerState(nn.Module):
     def _keep_calibration(self, state: dict[str, Any], saved: dict[str, Any], prefix: str) -> None:
         """This layer may hold the same settings in another form, such as fixed and not learnt."""
         bank = state.get(entry := f"{prefix}bank.{EXTRA_STATE}")
-        if bank is None or (known := bank.calibration) is None or known.settings == self._described:
+        if bank is None or (known := bank.calibration) is None:
             return
         options = calibrated_options(saved, prefix, known)
         if options is not None and are_same(options, _plain_values(self.options)):
             known = known._replace(settings=self._described, learnt=self._setting_values())
             state[entry] = bank._replace(calibration=known)
 
-    def _after_loading(self, stored: StoredLayer) -> Settings:
+    def _after_loading(self, stored: StoredLayer, parameters: Any, prefix: str) -> Settings:
+        """The constructor's own parameters may be empty memory, or have been replaced."""
         stored.check_widths(self.bank.schema)
         if stored.given is not None and (self.prototypes is not None or self._settings.names_kind):
             check_kind("num_classes" in stored.given, self._fixed.num_classes)
-        return self._settings.after_loading(stored.given, stored.tuned, self._learnt)
+        named = dict(self._settings.named)
+        for name in self._given_parameters:
+            named[name] = parameters.get(f"{prefix}given_{name}", named[name])
+        return replace(self._settings, named=named).after_loading(
+            stored.given, stored.tuned, self._learnt
+        )
 
     def _configure(self, settings: Settings) -> None:
         options = settings.options()
         self.bank.schema = self.bank.schema.under(options)
         self._settings, self._fixed = settings, options
         self._by_mode = options.exact(), options.in_training()
-        parameters = dict.fromkeys(self._learnt + self._parameters_in_force(), PARAMETER)
+        parameters = dict.fromkeys(self._parameters_in_force(), GIVEN)
+        parameters |= dict.fromkeys(self._learnt, LEARNT)
         self._described = json.dumps(_plain_values(options) | parameters, sort_keys=True)
 
     def _parameters_in_force(self) -> list[str]:

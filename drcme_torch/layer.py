@@ -387,14 +387,13 @@ class DRCMELayer(LayerState):
         """
         axes = {name: v for name, v in locals().items() if name in NAMES and v is not None}
         check_count("max_rows", max_rows)
-        bank, options = self.bank.snapshot, self.options
-        scored = self._scored("tune", bank, queries, targets)
+        scored = self._scored("tune", self.bank.snapshot, queries, targets)
+        options = self._judging(scored)
         with torch.no_grad():
             grid = complete_grid(axes, options, scored.fewest_usable(), self._learnt)
         tuning = best_of(scored, scored.chosen(rows, max_rows), options, grid, score, progress)
-        held = [
-            n for n in self._parameters_in_force() if n not in axes and len(grid.get(n, ())) == 1
-        ]
+        tried = {*axes, *self._learnt, *(name for name in grid if len(grid[name]) > 1)}
+        held = (grid.keys() & self._parameters_in_force()) - tried
         self._configure(replace(self._settings, tuned=without(tuning.best, held)))
         self._start_learnt()
         return tuning

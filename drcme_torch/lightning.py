@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ._inputs.options import check_count
-from ._lightning import checkpoints, isolation
+from ._lightning import checkpoints, isolation, untuned
 from ._lightning.keeper import Keeper
 
 __all__ = ["RefreshBank"]
@@ -101,8 +101,13 @@ class RefreshBank(Callback):
         isolation.forget_set_up(trainer)
         checkpoints.intercept(trainer)
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         self._kept.filled_from = None
+        if self.tune and not self._kept.training:
+            head = self._kept.head
+            untuned.remember(head, checkpoints.resume_of(checkpoint, pl_module, head))
         if self._kept.training and self.calibrate is not None:  # As if it had never stopped.
             self._kept.head.bank.snapshot.calibration = None
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._inputs.options import NAMES, NUMBERS, RHO_UNITS, Options
-from .._inputs.settings import PARAMETER, Settings, Values, merged, without
+from .._inputs.settings import GIVEN, LEARNT, Settings, Values, merged, without
 from .packed import EXTRA_STATE, pack, unpack
 from .rows import Schema
 from .stored import take_bank
@@ -70,13 +70,15 @@ def calibrated_options(state: dict[str, Any], prefix: str, known: Calibration) -
     """As plain values. None if the checkpoint's parameters have changed since that calibration."""
     kinds = prefix + "given_", prefix + "log_"
     saved = [state[kind + unit] for kind in kinds for unit in sorted(_parameter_units(state, kind))]
-    if len(saved) != len(known.learnt) or not known.was_made_with(saved):
+    if not known.was_made_with(saved):
         return None
-    stored = read_layer(dict(state), prefix, ())
-    values = {} if stored is None else stored.tuned
-    return {
-        n: values.get(n) if v == PARAMETER else v for n, v in json.loads(known.settings).items()
-    }
+    stored, options = read_layer(dict(state), prefix, ()), json.loads(known.settings)
+    for name, value in options.items():
+        if value == GIVEN:
+            options[name] = float(state[kinds[0] + name])
+        elif value == LEARNT and stored is not None:
+            options[name] = stored.tuned.get(name)
+    return options
 
 
 def constructor_arguments(state: dict[str, Any], named: Values, prefix: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,7 +59,8 @@ def evaluating(encoder: Callable[[Any], Tensor]) -> Iterator[None]:
             switch(encoder)
         else:
             stack.enter_context(nn.modules.module.register_module_forward_pre_hook(switch))
-            if isinstance(owner := getattr(encoder, "__self__", None), nn.Module):
+            method = encoder.func if isinstance(encoder, partial) else encoder
+            if isinstance(owner := getattr(method, "__self__", None), nn.Module):
                 switch(owner)
         try:
             yield

@@ -65,6 +65,8 @@ class Schema:
         checks.check_vectors("keys", keys)
         checks.check_targets(targets, self.num_classes, self.bounds)
         targets = checks.widened(targets) if targets.is_floating_point() else targets.long()
+        if given["targets"].dtype.itemsize < 4:
+            targets = self.snapped(targets)
         if self.has_prototypes:
             targets = targets.reshape(len(keys), *[self.out_features] if self.out_features else [])
         rows = {"keys": checks.widened(keys), "targets": targets}
@@ -80,6 +82,14 @@ class Schema:
             checks.check_nonnegative("weights", weights)
             rows["weights"] = checks.widened(weights)
         return {name: column.detach().to(device).contiguous() for name, column in rows.items()}
+
+    def snapped(self, targets: Tensor) -> Tensor:
+        """Targets that were clamped in half precision go back within the bounds."""
+        if self.bounds is not None and targets.is_floating_point():
+            for dtype in torch.float16, torch.bfloat16:
+                is_end = checks.is_rounded_bound(targets, self.bounds, dtype)
+                targets = targets.clamp(*self.bounds).where(is_end, targets)
+        return targets
 
     def flattened(self, batch: dict[str, Any], ignore_index: int) -> dict[str, Any]:
         """An encoded batch as rows: one for each token, and none for an ignored label.

@@ -44,7 +44,9 @@ class StoredBank(NamedTuple):
             )
         if any(map(len, rows.values())):
             try:
-                rows = schema.checked(rows, rows["keys"].device)
+                rows = schema.checked(
+                    rows | {"targets": schema.snapped(rows["targets"])}, rows["keys"].device
+                )
                 check_unique(rows)
             except ValueError as error:
                 raise ValueError(f"in the checkpoint's bank, {error}") from None

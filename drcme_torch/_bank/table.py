@@ -42,8 +42,8 @@ class Calibration(NamedTuple):
 
     def was_made_with(self, parameters: list[Tensor]) -> bool | Tensor:
         """Whether these still hold the learnt values, as nearly as their dtype can."""
-        holds: bool | Tensor = True
-        for parameter, value in zip(parameters, self.learnt, strict=True):
+        holds: bool | Tensor = len(parameters) == len(self.learnt)
+        for parameter, value in zip(parameters, self.learnt, strict=False):
             holds = holds & (parameter == parameter.new_full((), value)).all()
         return holds
 

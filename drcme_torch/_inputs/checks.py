@@ -115,11 +115,15 @@ def check_targets(
     if bounds is not None:
         targets = _signed(targets)
         outside = (targets < bounds[0]) | (targets > bounds[1])
-        if outside.any():  # A target that was clamped in a narrower dtype may be a little outside.
-            ends = torch.tensor([*map(float, bounds)], dtype=torch.float64, device=targets.device)
-            for dtype in torch.float32, torch.float16, torch.bfloat16:
-                outside &= ~torch.isin(targets.double(), ends.to(dtype).double())
+        if targets.dtype is torch.float64 and outside.any():  # They may have been float32 before.
+            outside &= ~is_rounded_bound(targets, bounds, torch.float32)
         refuse(name, targets, outside, f"within bounds={tuple(bounds)}")
+
+
+def is_rounded_bound(targets: Tensor, bounds: Sequence[float], dtype: torch.dtype) -> Tensor:
+    """Which are what a clamp in that dtype gives. It can be a little outside the bounds."""
+    ends = torch.tensor([*map(float, bounds)], dtype=torch.float64, device=targets.device)
+    return torch.isin(targets, ends.to(dtype).to(targets.dtype))
 
 
 def as_tags(ids: Any, groups: Any, queries: Tensor) -> tuple[str, Tensor | None]:

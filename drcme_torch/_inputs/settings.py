@@ -11,7 +11,8 @@ from .options import NUMBERS, RIVALS, Options
 
 Values = dict[str, Any]
 CALLABLE = "callable"  # Stands in a checkpoint for a function.
-PARAMETER = "parameter"  # And in a calibration for a setting that may be learnt.
+# And in a calibration for a setting that is learnt, or that was given as a parameter.
+LEARNT, GIVEN = "parameter", "given"
 
 
 def merged(*sources: Mapping[str, Any]) -> Values:

@@ -1,6 +1,7 @@
 """A few learnt rows, which a layer answers from in place of its bank."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -53,13 +54,14 @@ class Prototypes(nn.Module):
         fresh = self.keys.mean(0).expand(count, -1)
         self.keys = nn.Parameter(torch.cat([self.keys, fresh]), self.keys.requires_grad)
 
-    def check_fit(self, stored_keys: Tensor | None) -> None:
-        """Raise a `ValueError` for a checkpoint's keys that have another shape."""
-        if stored_keys is not None and stored_keys.shape != self.keys.shape:
-            raise ValueError(
-                f"the checkpoint has prototypes of shape {tuple(stored_keys.shape)}, but the layer "
-                f"has {tuple(self.keys.shape)}: build it with DRCMELayer.from_state_dict"
-            )
+    def check_fit(self, state: Mapping[str, Tensor], prefix: str) -> None:
+        """Raise a `ValueError` if a checkpoint has one of the parameters in another shape."""
+        for name, own in self.named_parameters():
+            if (shape := state.get(prefix + name, own).shape) != own.shape:
+                raise ValueError(
+                    f"the checkpoint has prototypes of shape {tuple(shape)}, but the layer has "
+                    f"{tuple(own.shape)}: build it with DRCMELayer.from_state_dict"
+                )
 
     def forward(self, queries: Tensor, options: Options) -> Tensor:
         """Log-probabilities or estimates for (..., D) queries, in float32 or float64."""

@@ -33,6 +33,12 @@ def write_head(
                 checkpoint.setdefault(RESUME, {})[f"{name}."] = resume
 
 
+def resume_of(checkpoint: State, module: nn.Module, head: nn.Module) -> State:
+    """What `write_head` put beside the head's entries."""
+    name = next(name for name, part in module.named_modules() if part is head)
+    return checkpoint.get(RESUME, {}).get(f"{name}.", {})
+
+
 def _save(trainer: Trainer, checkpoint: State, *args: Any, **kwargs: Any) -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if hasattr(callback, "_complete_checkpoint"):

@@ -14,7 +14,12 @@ _BEFORE_AND_AFTER: WeakKeyDictionary[DRCMELayer, tuple[State, State]] = WeakKeyD
 def tune(head: DRCMELayer) -> None:
     before = of(head)
     head.tune(progress=False)
-    _BEFORE_AND_AFTER[head] = before, _settings(head)
+    remember(head, before)
+
+
+def remember(head: DRCMELayer, before: State) -> None:
+    now = _settings(head)
+    _BEFORE_AND_AFTER[head] = {name: before.get(name, now[name]) for name in now}, now
 
 
 def of(head: DRCMELayer) -> State:

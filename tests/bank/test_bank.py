@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 import pickle
 from multiprocessing.reduction import ForkingPickler
@@ -256,8 +257,9 @@ def test_fill_puts_the_module_of_a_method_in_eval():
             return nn.functional.dropout(inputs, training=self.training)
 
     model, head, inputs = Model(), DRCMELayer(4), torch.randn(9, 4)
-    head.bank.fill(model.encode, [(inputs, torch.zeros(9))])
-    assert torch.equal(head.bank.keys, inputs) and model.training
+    for encoder in model.encode, functools.partial(model.encode):
+        head.bank.fill(encoder, [(inputs, torch.zeros(9))])
+        assert torch.equal(head.bank.keys, inputs) and model.training
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -269,7 +271,11 @@ def test_targets_that_were_clamped_in_a_narrow_dtype_stay_within_the_bounds(dtyp
         DRCMELayer.from_state_dict(head.state_dict()).bank.targets, head.bank.targets
     )
     with pytest.raises(ValueError, match="within bounds"):
-        head.bank.update([0], targets=torch.tensor([0.3001]))
+        head.bank.update([0], targets=torch.tensor([0.3]).bfloat16().float())
+    rounded = DRCMELayer(4)
+    rounded.bank.add(keys, torch.randn(50).to(dtype).clamp(-0.1, 0.3))
+    head.load_state_dict(rounded.state_dict())
+    assert head.bank.targets.max() == pytest.approx(0.3, abs=1e-7)
 
 
 def test_numpy_sizes_are_saved():

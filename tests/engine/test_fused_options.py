@@ -288,3 +288,17 @@ def test_a_query_with_no_row_in_reach_is_named_as_the_caller_counts(call):
     queries[6] += 50
     with pytest.raises(ValueError, match="query 6 has no row in reach"):
         call(queries, keys, keys[:, 0], gamma=1.0, rho=0.1)
+
+
+def test_a_solutions_backward_pass_runs_in_inference_mode_and_without_a_gradient():
+    class Dropped(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: x.clone()), staticmethod(lambda *_: None)
+
+    head = layer_for({}, (torch.randn(90, 5), torch.randn(90), None))
+    solution = head.solve(queries := torch.randn(9, 5, requires_grad=True))
+    Dropped.apply(solution.risk).sum().backward(retain_graph=True)
+    assert queries.grad is None
+    loss = solution.estimate.sum()
+    with torch.inference_mode():
+        loss.backward()
+    torch.testing.assert_close(queries.grad, torch.autograd.grad(head(queries).sum(), queries)[0])

@@ -273,6 +273,7 @@ def _rho(value=0.2):
         ({"learn": ["rho"]}, {}),
         ({"learn": ["rho", "gamma"], "gamma": 9.0, "rho": 0.3}, {}),
         ({"decay": 2, "rho_spacing": 0.2}, {"decay": 2, "rho_spacing": 0.2, "learn": ["rho"]}),
+        (_rho() | {"learn": ["rho"]}, {}),
         ({}, {"decay": 2}),
         ({"k": 5}, {"k": 5.0}),
     ],
@@ -311,6 +312,29 @@ def test_tuning_a_parameter_again_ends_the_calibration():
     head.tune(rho_spacing=[0.9], progress=False)
     with pytest.raises(RuntimeError, match="needs a calibration"):
         head.novelty(torch.zeros(6))
+
+
+def test_a_calibration_that_tuning_ended_does_not_come_back_from_the_checkpoint():
+    head = filled(*clustered(200), num_classes=5, **_rho())
+    head.calibrate()
+    head.tune(rho_spacing=[0.9], progress=False)
+    (twin := DRCMELayer(6, num_classes=5, **_rho())).load_state_dict(head.state_dict())
+    for layer in twin, DRCMELayer.from_state_dict(head.state_dict()):
+        with pytest.raises(RuntimeError, match="needs a calibration"):
+            layer.novelty(torch.zeros(6))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_tuned_parameter_loads_into_a_layer_from_the_meta_device(assign):
+    head, queries = filled(*clustered(200), num_classes=5, **_rho()), clustered(9)[0]
+    head.tune(rho_spacing=[0.9], progress=False)
+    head.calibrate()
+    with torch.device("meta"):
+        twin = DRCMELayer(6, num_classes=5, **_rho()).eval()
+    if not assign:
+        twin.to_empty(device="cpu").given_rho_spacing.data.fill_(-1)
+    twin.load_state_dict(head.state_dict(), assign=assign)
+    assert torch.equal(twin(queries), head(queries))
 
 
 @pytest.mark.parametrize("rare", range(20, 40, 3))

@@ -162,6 +162,7 @@ def test_a_k_from_held_out_rows_leaves_room_for_leave_one_out():
     head.tune(queries=torch.randn(9, 3), targets=torch.randn(9), k=[20], progress=False)
     head.calibrate()
     assert head.audit().isfinite().all() and head.predict_interval(torch.randn(3)).isfinite().all()
+    assert head.tune(rho_spacing=[0.0, 0.5], progress=False).best["k"] == 12
 
 
 def test_a_score_of_the_whole_batch_is_refused():
@@ -169,3 +170,11 @@ def test_a_score_of_the_whole_batch_is_refused():
     head.bank.add(torch.randn(20, 3), torch.randn(20))
     with pytest.raises(ValueError, match="each of 20 rows.*reduction='none'"):
         head.tune(score=torch.nn.functional.l1_loss, progress=False)
+
+
+def test_a_learnt_rho_that_started_from_a_parameter_is_held_at_its_learnt_value():
+    head = DRCMELayer(3, rho=torch.nn.Parameter(torch.tensor(0.1)), learn=["rho"])
+    head.bank.add(torch.randn(50, 3), torch.randn(50))
+    head.log_rho.data += 1
+    head.tune(k=[3, 5], progress=False)
+    assert head.rho == pytest.approx(0.1 * math.e)

@@ -198,10 +198,14 @@ def test_the_model_and_its_checkpoints_are_tuned(tmp_path, averaging):
 
 
 @pytest.mark.parametrize("from_file", [False, True])
-def test_more_training_after_a_fit_starts_from_the_untuned_settings(tmp_path, from_file):
+@pytest.mark.parametrize("tested", [False, True])
+def test_more_training_after_a_fit_starts_from_the_untuned_settings(tmp_path, from_file, tested):
     def twice(tune):
-        run, model = trainer(RefreshBank(tune=tune)), Model(learn=["rho"])
+        saving = saver(tmp_path / str(tune), save_top_k=-1)
+        run, model = trainer(RefreshBank(tune=tune), saving), Model(learn=["rho"])
         run.fit(model, loader())
+        if tested:
+            run.test(model, loader(1), tmp_path / str(tune) / "step=6.ckpt", verbose=False)
         run.save_checkpoint(path := tmp_path / f"{tune}.ckpt")
         model, path = (Model(learn=["rho"]), path) if from_file else (model, None)
         trainer(RefreshBank(tune=tune), max_epochs=3).fit(model, loader(), ckpt_path=path)

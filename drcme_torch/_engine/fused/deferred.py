@@ -44,7 +44,9 @@ class _Solved(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         given = {name: grad for name, grad in zip(_FIELDS, grads, strict=True) if grad is not None}
-        with torch.enable_grad():
+        if not given:
+            return None, None, None
+        with torch.inference_mode(False), torch.enable_grad():
             solution = ctx.solve(queries := ctx.queries.detach().requires_grad_())
-        fields = [getattr(solution, name) for name in given]
-        return torch.autograd.grad(fields, queries, [*given.values()])[0], None, None
+            fields = [getattr(solution, name) for name in given]
+            return torch.autograd.grad(fields, queries, [*given.values()])[0], None, None
