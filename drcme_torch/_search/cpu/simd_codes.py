@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..._runtime.compiling import HAS_AVX512
+from ..._runtime.compiling import HAS_AVX512, HAS_VNNI
 from ..._runtime.llvm import address_of, arrays_of, broadcast, call, load, store
 from .simd import CACHE_LINE, FLOAT, FLOATS, INDEX, INT, INTS, LANES, fetch_line
 from .simd_bytes import SUMS_IN_16_BITS, add_products
@@ -15,6 +15,7 @@ from .simd_bytes import SUMS_IN_16_BITS, add_products
 VECTORS = 4
 TILE = LANES * VECTORS  # The rows whose codes are interleaved,
 GROUP = 4  # this many coordinates at a time.
+FETCHING = 8
 SCALE, SQUARE, ERROR, OFFSET, LIMIT = range(5)  # The fields of a coded vector.
 
 
@@ -32,7 +33,7 @@ def find_squares(
     """Store in `held[query, slot]` the squares between `count` coded queries and a tile's rows.
 
     `place` is the tile, one to fetch meanwhile, the first query, the slot, and whether the codes
-    are short.
+    are short. With VNNI the fetching slows the products, so only `FETCHING` queries do it.
     """
     if not isinstance(count, types.Literal):
         return None
@@ -54,9 +55,14 @@ def find_squares(
             with builder.if_else(is_short) as branches:
                 for branch, narrow in zip(branches, (True, False), strict=True):
                     with branch:
-                        _multiply(builder, *operands, narrow)
+                        _multiply(builder, *operands, narrow=narrow)
+        elif HAS_VNNI and len(queries) > 1:
+            with builder.if_else(builder.icmp_signed("<", first, INDEX(FETCHING))) as branches:
+                for branch, fetches in zip(branches, (True, False), strict=True):
+                    with branch:
+                        _multiply(builder, *operands, fetches=fetches)
         else:
-            _multiply(builder, *operands, False)
+            _multiply(builder, *operands)
 
         key_fields = [address_of(builder, fields, tile, field) for field in range(3)]
         for query, own, totals in zip(queries, owns, sums, strict=True):
@@ -75,7 +81,8 @@ def _multiply(
     queries: list[Any],
     offsets: list[Any],
     sums: list[list[Any]],
-    narrow: bool,
+    narrow: bool = False,
+    fetches: bool = True,
 ) -> None:
     """Store in `sums` the products of the queries' codes and a tile's, less the offsets."""
     for offset, totals in zip(offsets, sums, strict=True):
@@ -90,7 +97,7 @@ def _multiply(
         with cgutils.for_range(builder, cgutils.unpack_tuple(builder, codes.shape)[1]) as loop:
             group = address_of(builder, codes, tile, loop.index)
             keys = {v: load(builder, group, INTS, INDEX(v)) for v in some}
-            for _ in some:
+            for _ in some if fetches else ():
                 fetch_line(builder, line := builder.load(ahead))
                 builder.store(builder.gep(line, [INDEX(CACHE_LINE)]), ahead)
             for query, totals in zip(queries, sums, strict=True):
