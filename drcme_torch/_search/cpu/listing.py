@@ -21,7 +21,7 @@ class Held(NamedTuple):
     key_fields: ndarray
     squares: ndarray  # (queries, slots, TILE)
     tiles: ndarray
-    marks: ndarray  # For each query, a bit for each row of one tile.
+    marks: ndarray  # The queries that are close to a tile, each with a bit for each of its rows.
 
 
 @compiled
@@ -76,14 +76,17 @@ def list_close(block: Block, held: Held, slots: int, share: float) -> None:
     for slot in range(slots):
         top, errors = held.tiles[slot] * TILE, held.key_fields[held.tiles[slot], ERROR]
         used = _bits_below(block.first + len(block.keys) - top) ^ _bits_below(block.first - top)
-        for j in range(block.size):  # All at once, so that no branch below has to wait.
+        count = 0
+        for j in range(block.size):  # With no branch, which could not be predicted.
             limit = fields[j, LIMIT] + fields[j, ERROR]
-            marks[j] = used & close_rows(held.squares[j, slot], errors, limit)
-        for j in range(block.size):
-            if marks[j]:
-                _append(block, j, marks[j], top, held.squares[j, slot], errors)
-                if block.lengths[j] >= full:
-                    shorten(block, j, 3 * full // 4, share)
+            bits = used & close_rows(held.squares[j, slot], errors, limit)
+            marks[count, 0], marks[count, 1] = j, bits
+            count += bits != 0
+        for i in range(count):
+            j = marks[i, 0]
+            _append(block, j, marks[i, 1], top, held.squares[j, slot], errors)
+            if block.lengths[j] >= full:
+                shorten(block, j, 3 * full // 4, share)
 
 
 @inlined

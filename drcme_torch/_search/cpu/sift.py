@@ -74,7 +74,7 @@ def _division(
     heaps, each = (block, wanted + SLOTS), (block,)
     shapes = (
         *((block, code_width), (block, 5), each, heaps, heaps, (block + 1, 3, room)),
-        *((2 * max(room, width),), (block, slots, TILE), (slots,), each),
+        *((2 * max(room, width),), (block, slots, TILE), (slots,), (block, 2)),
     )
     scratch = partial(np.empty, _bytes_for(shapes), np.uint8)
     return parts, math.ceil(queries / block) * parts, work, shapes, scratch
