@@ -150,9 +150,8 @@ class LayerState(nn.Module):
         named = dict(self._settings.named)
         for name in self._given_parameters:
             named[name] = parameters.get(f"{prefix}given_{name}", named[name])
-        return replace(self._settings, named=named).after_loading(
-            stored.given, stored.tuned, self._learnt
-        )
+        settings = replace(self._settings, named=named)
+        return settings.after_loading(stored.given, stored.tuned, self._learnt)
 
     def _configure(self, settings: Settings) -> None:
         options = settings.options()

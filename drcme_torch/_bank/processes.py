@@ -15,9 +15,8 @@ from .rows import Rows, check_alike
 
 Mode = Literal["replicated", "sharded", "local"]
 PIECE_BYTES = 2**24
-ROUNDING = (
-    1e-4  # Of the keys' spread. An encoder's result may depend so much on the rest of its batch.
-)
+# A key may depend on the rest of its batch by this share of the keys' spread.
+ROUNDING = 1e-4
 
 
 def active(mode: str) -> bool:
@@ -118,9 +117,8 @@ def given_alike(rows: Rows) -> bool:
     spread, gap = (own - own.median()).abs().median(), own.diff(prepend=own[:1]).median()
     errors = (torch.stack(gather_objects(own)) - own).abs().amax(0)
     # Two samples of tight clusters are close too, but not beside the gaps between their rows.
-    return all(
-        gather_objects(bool(errors.max() <= ROUNDING * spread and errors.median() <= gap / 10))
-    )
+    are_close = errors.max() <= ROUNDING * spread and errors.median() <= gap / 10
+    return all(gather_objects(bool(are_close)))
 
 
 def _are_equal(columns: list[Tensor]) -> bool:

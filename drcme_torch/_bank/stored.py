@@ -44,9 +44,8 @@ class StoredBank(NamedTuple):
             )
         if any(map(len, rows.values())):
             try:
-                rows = schema.checked(
-                    rows | {"targets": schema.snapped(rows["targets"])}, rows["keys"].device
-                )
+                rows = rows | {"targets": schema.snapped(rows["targets"])}
+                rows = schema.checked(rows, rows["keys"].device)
                 check_unique(rows)
             except ValueError as error:
                 raise ValueError(f"in the checkpoint's bank, {error}") from None

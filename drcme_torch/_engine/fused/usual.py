@@ -155,9 +155,8 @@ class _Answered(torch.autograd.Function):
         refuse_second_derivative()
         (keys,), (points, distance, slots, slopes, labels) = ctx.saved_tensors, ctx.state
         if labels is not None:
-            slopes = Slopes(
-                slopes.plan, slopes.found._replace(targets=as_array(labels).ravel()), ()
-            )
+            rows = slopes.found._replace(targets=as_array(labels).ravel())
+            slopes = Slopes(slopes.plan, rows, slopes.known)
         by_distances, by_rho = slopes.times(grad)
         if by_rho is not None:
             by_rho = as_tensor(by_rho).sum().to(slopes.plan.rho).view_as(slopes.plan.rho)

@@ -161,7 +161,8 @@ def _scan(
             if is_bounded:
                 scale = load_queries(points, keys, metric, queries, count, cell, space)
             tiles, guesses = (size + TILE - 1) // TILE, may_guess and not (visit or len(cell))
-            if is_whole is not None:  # noqa: SIM102  Only this test alone saves compiling it.
+            # Numba leaves this branch out for None, which saves compiling it.
+            if is_whole is not None:  # noqa: SIM102
                 if is_bounded:
                     for top in range(0, size, TILE):
                         height = _list_rows(cell, size, top, top + TILE, space.rows)
