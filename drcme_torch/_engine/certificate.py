@@ -105,12 +105,10 @@ def _radii(
         rivals[pure] = nearest_rival(request_of(some), own).distances[:, 0].cpu().numpy()
     is_by_span = bool(edges.decay) and options.rho_value is None
     factor = edges.per_query(rule.rho)
-    # Rho may be less than so many spacings, which only helps the answer's rows.
-    rho = (
-        edges.rho
-        if rule.rho_unit != SPACING
-        else factor * (edges.span if is_by_span else edges.spacing)
-    )
+    if rule.rho_unit == SPACING:  # Rho may be less than this, which only helps the answer's rows.
+        rho = factor * (edges.span if is_by_span else edges.spacing)
+    else:
+        rho = edges.rho
     numbers = torch.cat([edges.gamma, rho, factor], 1).cpu().numpy()
     flags = is_by_span, options.gamma is not None, options.on_empty == "nearest"
     radii = np.empty(len(distances))

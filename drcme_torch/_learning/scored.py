@@ -22,13 +22,10 @@ class Scored(NamedTuple):
 
     def fewest_usable(self) -> int:
         """The fewest rows that any query is answered from."""
-        tags = self.support.key_tags
-        hidden = (
-            0
-            if tags is None
-            else max(self.counted(tags).unique(return_counts=True)[1].tolist(), default=0)
-        )
-        return max(1, len(self.counted(self.support.targets)) - hidden)
+        usable, tags = len(self.counted(self.support.targets)), self.support.key_tags
+        if tags is not None and usable:
+            usable -= int(self.counted(tags).unique(return_counts=True)[1].max())
+        return max(1, usable)
 
     def counted(self, column: Tensor) -> Tensor:
         """A column of the support, without the rows of weight 0."""
@@ -38,8 +35,8 @@ class Scored(NamedTuple):
         """The positions that `rows` selects, or a seeded sample of the rows that have weight."""
         positions = torch.arange(len(self.queries), device=self.queries.device)
         if rows is None:
-            if self.support.key_tags is not None and self.support.weights is not None:
-                positions = positions[self.support.weights > 0]
+            if self.support.key_tags is not None:
+                positions = self.counted(positions)
             seeded = torch.Generator().manual_seed(0)
             order = torch.randperm(len(positions), generator=seeded, device="cpu")
             return positions[order[:max_rows].sort().values]
